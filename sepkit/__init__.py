@@ -1,0 +1,8 @@
+"""Separate sounds by sparse modelling, as batched PyTorch operations on the CPU or CUDA."""
+
+from sepkit.api import Result, separate, train
+from sepkit.dictionaries.source_model import SourceModel
+from sepkit.errors import InputError
+
+__version__ = "0.1.0"
+__all__ = ["InputError", "Result", "SourceModel", "separate", "train"]

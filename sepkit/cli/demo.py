@@ -1,0 +1,65 @@
+"""The built-in scenes, written as files so that they take the same path as a user's."""
+
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sepkit import scenes
+from sepkit.errors import require
+from sepkit.framing import resample
+from sepkit.io.audio import SUFFIXES, StemWriter, open_audio
+from sepkit.io.files import about, expand
+
+VOICES = Path(__file__).resolve().parents[1] / "voices"
+STUN_RATE = 16_000
+LONGEST_S = 3600
+
+
+def speaker_files(speaker: str) -> list[Path]:
+    return (
+        [VOICES / f"{speaker}.flac"]
+        if speaker in ("low", "high")
+        else expand([Path(speaker)], SUFFIXES, "scene.speaker")
+    )
+
+
+def speech(speaker: str, rate: int, seconds: float, seed: int = 0) -> Tensor:
+    """Mono audio of a built-in voice, a file or a folder, repeated if it is too short. The seed moves its start."""
+    parts, files = [], speaker_files(speaker)
+    for path in files[seed % len(files) :] + files[: seed % len(files)]:
+        with about(path), open_audio(path) as file:
+            parts.append(resample(file.recording.sample(2 * seconds, pieces=1).mean(0), file.recording.rate, rate))
+        if sum(map(len, parts)) >= 2 * seconds * rate:
+            break
+    audio, length = torch.cat(parts), round(seconds * rate)
+    return audio.roll(-seed * rate).repeat(length // len(audio) + 1)[:length]
+
+
+def write_scene(folder: Path, settings: dict[str, Any]) -> dict[str, Any]:
+    """Write the scene into a folder, and return the keys that separate it."""
+    kind, seconds, options = (
+        settings["kind"],
+        settings["seconds"],
+        {key: settings[key] for key in ("noise", "level_db", "seed")},
+    )
+    require(kind in ("paper", "stun"), f"scene.kind is {kind}, but must be paper or stun")
+    require(1 <= seconds <= LONGEST_S, f"scene.seconds is {seconds}, but must be from 1 to {LONGEST_S}")
+    voice = speech(settings["speaker"], scenes.PAPER_RATE if kind == "paper" else STUN_RATE, seconds, settings["seed"])
+    scene = scenes.paper_scene(voice, **options) if kind == "paper" else scenes.stun_scene(voice, STUN_RATE, **options)
+    signals = {
+        "example": scene.mixture,
+        "truth/known": scene.known,
+        "truth/background": scene.background,
+    } | scene.examples
+    (folder / "truth").mkdir(parents=True)
+    for name, samples in signals.items():
+        with closing(StemWriter(folder / f"{name}.wav", scene.rate, 1, len(samples))) as writer:
+            writer.write(samples[None])
+    return {
+        "input": str(folder / "example.wav"),
+        "known": [str(folder / f"{name}.wav") for name in scene.examples],
+        "reference": str(folder / "truth"),
+    }

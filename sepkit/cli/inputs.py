@@ -1,0 +1,29 @@
+"""Load what the keys `dictionaries` and `mixing` name."""
+
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from sepkit.cli.arguments import paths
+from sepkit.dictionaries.source_model import SourceModel
+from sepkit.io import models
+from sepkit.io.files import expand
+from sepkit.io.matrix import read_matrix
+from sepkit.task import checked_mixing
+
+
+def models_of(value: Any) -> tuple[dict[str, SourceModel], list[Path]]:
+    """The models by their stems' names, and their files. A name that would be used twice is numbered."""
+    files = [path for named in paths(value) for path in expand([named], {models.SUFFIX}, "dictionaries")]
+    taken = ["residual", *(path.stem.casefold() for path in files)]
+    names = [
+        f"{path.stem}_{k}" if taken.count(path.stem.casefold()) > 1 else path.stem for k, path in enumerate(files, 1)
+    ]
+    return {name: models.load_model(path) for name, path in zip(names, files, strict=True)}, files
+
+
+def mixing_of(value: Any) -> Tensor | None:
+    if value is None:
+        return None
+    return checked_mixing(read_matrix(Path(value).expanduser()) if isinstance(value, str) else value)

@@ -1,0 +1,222 @@
+"""The train command."""
+
+import hashlib
+import json
+import os
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import Any
+
+import torch
+from omegaconf import DictConfig
+from torch import Tensor
+from tqdm import tqdm
+
+from sepkit.cli import demo
+from sepkit.cli.arguments import paths
+from sepkit.cli.config import Train
+from sepkit.cli.inputs import mixing_of, models_of
+from sepkit.cli.launch import Run, Verdict, launch, log, run_job
+from sepkit.dictionaries.learner import Progress
+from sepkit.dictionaries.library import Library, Training, block_errors, utterances_of
+from sepkit.errors import InputError, require
+from sepkit.framing import resample
+from sepkit.io import audio, models
+from sepkit.io.files import about, expand, sha256
+from sepkit.io.known import read_examples
+from sepkit.kernels import generator, shuffled
+from sepkit.mixtures.finetuning import Finetuning, Tuner
+from sepkit.recording import Recording
+from sepkit.reporting.board import atom_sheet, pruning_curve
+from sepkit.task import choose_device, choose_solver
+
+CHECKPOINT_S = 1.0
+MOST_FILES = 400
+"""Of a larger collection, this many are drawn; they already hold more audio than is learned from."""
+
+
+def fingerprint_of(files: Iterable[Path], *settings: Any) -> str:
+    return hashlib.sha256(json.dumps([[sha256(path) for path in files], settings], sort_keys=True).encode()).hexdigest()
+
+
+def finished(path: Path, kind: str, fingerprint: str, *, overwrite: bool) -> dict[str, Any] | None:
+    """The facts of the file at `path` if it is this very result. Raises if another file is in the way."""
+    if overwrite or not path.exists():
+        return None
+    with suppress(InputError), models.opened(path, kind) as (_, facts):
+        if facts.get("fingerprint") == fingerprint:
+            log.info("%s was already made from this audio with these settings.", path)
+            return facts
+    raise InputError(
+        f"output: {path} exists, and comes from other audio or settings; give overwrite=true to replace it"
+    )
+
+
+def model_path(run: Run, default: str) -> Path:
+    path = Path(os.path.abspath(Path(run.config["output"] or f"models/{default}{models.SUFFIX}").expanduser()))
+    require(
+        path.suffix.lower() == models.SUFFIX and not path.is_dir(),
+        f"output is {path}, but must name a {models.SUFFIX} file",
+    )
+    return path.parent / run.name / path.name if run.name else path
+
+
+def audio_files(named: list[Path], seed: int) -> list[Path]:
+    files = expand(named, audio.SUFFIXES, "input")
+    return [
+        files[k]
+        for k in sorted(shuffled(len(files), generator(seed), torch.empty(0, device="cpu"))[:MOST_FILES].tolist())
+    ]
+
+
+def read_utterances(files: list[Path], device: torch.device) -> tuple[list[Tensor], int]:
+    """Each file gives an equal share, so that no more than one is open or whole in memory."""
+    recordings = []
+    for path in files:
+        with about(path), audio.open_audio(path, device) as file:
+            share = max(4.0, 400 / len(files))
+            recordings.append(Recording.of(file.recording.sample(share, pieces=round(share / 4)), file.recording.rate))
+    return utterances_of(recordings)
+
+
+def watched(run: Run, steps: Iterator[Progress], first: int, total: int) -> Iterator[Progress]:
+    for progress in tqdm(steps, initial=first, total=total, unit="step", leave=False, disable=None):
+        run.board.writer.add_scalar("convergence/loss", float(progress.loss), progress.step)
+        if progress.step % (1 + total // 20) == 0:
+            run.board.histogram("block_error/training", progress.errors, progress.step)
+        yield progress
+
+
+def train_source(run: Run) -> Verdict:
+    config, named = run.config, paths(run.config["input"])
+    settings, seed = Training(**{x.name: config[x.name] for x in fields(Training)}), config["seed"]
+    files = audio_files(named, seed) if named else demo.speaker_files(config["scene"]["speaker"])
+    path = model_path(run, named[0].resolve().stem if named else "example")
+    fingerprint = fingerprint_of(files, asdict(settings), config["solver"], seed)
+    if facts := finished(path, "source", fingerprint, overwrite=config["overwrite"]):
+        return Verdict(facts["figures"], path.parent)
+    device = choose_device(config["device"])
+    library = Library.of(*read_utterances(files, device), settings, seed)
+    state, checkpoint, saved = library.first_state(), path.with_name(f".{path.name}.checkpoint"), time.monotonic()
+    with suppress(InputError), models.opened(checkpoint, "checkpoint") as (tensors, facts):
+        if facts["fingerprint"] == fingerprint:
+            state = type(state)(**{name: x.to(device) for name, x in tensors.items()}, step=facts["step"])
+            log.info("Resuming at step %d.", state.step)
+    for _ in watched(run, library.learn(state, choose_solver(config["solver"])), state.step, settings.steps):
+        if time.monotonic() - saved > CHECKPOINT_S:
+            tensors = {name: x for name, x in vars(state).items() if name != "step"}
+            models.write(checkpoint, "checkpoint", tensors, fingerprint=fingerprint, step=state.step)
+            saved = time.monotonic()
+    reduction = library.reduce(state.atoms)
+    model = library.model(reduction)
+    errors, codes = block_errors(library.held_out, model.atoms)
+    figures = {"held_out_error": float(errors.mean()), "atoms_kept": len(model.atoms)}
+    curve = {"sizes": reduction.sizes, "errors": reduction.errors}
+    models.save_model(
+        model, path, settings=asdict(settings), seed=seed, fingerprint=fingerprint, figures=figures, pruning=curve
+    )
+    checkpoint.unlink(missing_ok=True)
+
+    for size, error in zip(reduction.sizes, reduction.errors, strict=True):
+        run.board.writer.add_scalar("pruning/held-out error against atoms", error, size)
+    (plot := pruning_curve(reduction, len(model.atoms))).save(run.folder / "pruning.png")
+    run.board.picture("pruning/curve", plot)
+    run.board.picture("atoms/kept", atom_sheet(model.atoms))
+    run.board.histogram("atom_usage/share of held-out frames", (codes != 0).float().mean(0))
+    run.board.histogram("block_error/held out", errors)
+    log.info(
+        "Kept %d of %d atoms; held-out error %.4f.", len(model.atoms), len(reduction.atoms), figures["held_out_error"]
+    )
+    log.info("Model: %s\nPruning curve: %s", path, run.folder / "pruning.png")
+    return Verdict(figures, path.parent)
+
+
+def train_templates(run: Run) -> Verdict:
+    require(run.config["input"], "task=templates needs input: examples of the repeating sound")
+    files = expand(paths(run.config["input"]), audio.SUFFIXES, "input")
+    path, fingerprint = model_path(run, "templates"), fingerprint_of(files, [x.stem for x in files])
+    if facts := finished(path, "templates", fingerprint, overwrite=run.config["overwrite"]):
+        return Verdict(facts["figures"], path.parent)
+    readings = [reading for file in files for reading in read_examples(file, file.stem)]
+    left = [(x.audio - x.templates.render(x.pulses, len(x.audio))[0]).norm() / x.audio.norm() for x in readings]
+    figures = {
+        "error": float(torch.stack(left).square().mean()),
+        "templates": sum(len(x.templates.names) for x in readings),
+    }
+    models.save_templates(readings, path, fingerprint=fingerprint, figures=figures)
+    for k, reading in enumerate(readings, 1):
+        run.board.picture(f"atoms/templates/{k}", atom_sheet(reading.templates.waves[:, 0]))
+    log.info("%d templates from %d pulses: %s", figures["templates"], sum(len(x.pulses) for x in readings), path)
+    return Verdict(figures, path.parent)
+
+
+def finetune(run: Run) -> Verdict:
+    config, inputs, device = run.config, paths(run.config["input"]), choose_device(run.config["device"])
+    (named, model_files), settings = models_of(config["dictionaries"]), Finetuning(**config["finetune"])
+    counts = f"task=finetune needs two or more dictionaries and one input for each, but there are {len(named)} and {len(inputs)}"
+    require(2 <= len(named) == len(inputs), counts)
+    mixing = mixing_of(config["mixing"] or [[1.0] * len(named)])
+    assert mixing is not None
+    require(
+        mixing.shape[1] == len(named) and mixing.any(0).all(),
+        f"mixing needs {len(named)} columns, none of zeros, and has {mixing.shape[1]}",
+    )
+    folder = Path(os.path.abspath(Path(config["output"] or "models/finetuned").expanduser())) / (run.name or "")
+    files = [audio_files([path], config["seed"]) for path in inputs]
+    fingerprint = fingerprint_of(
+        [*model_files, *(path for own in files for path in own)], asdict(settings), mixing.tolist(), config["seed"]
+    )
+    targets = [folder / f"{name}{models.SUFFIX}" for name in named]
+    done = [finished(path, "source", fingerprint, overwrite=config["overwrite"]) for path in targets]
+    if all(done) and done[0]:
+        return Verdict(done[0]["figures"], folder)
+
+    first = min(named.values(), key=lambda model: model.atom_rate)
+    originals = [model.to(device).at(first.atom_rate, first.atoms.shape[1]) for model in named.values()]
+    sources = [
+        resample(torch.cat(pieces), rate, first.atom_rate)
+        for pieces, rate in (read_utterances(own, device) for own in files)
+    ]
+    spare = min(10 * first.atom_rate, *(len(x) // 6 for x in sources))
+    require(spare >= first.atom_rate // 4, "task=finetune needs at least two seconds of each source")
+    held_out, sources = torch.stack([x[-spare:] / x.std() for x in sources]), [x[:-spare] / x.std() for x in sources]
+    tuner = Tuner(originals, mixing.to(device), settings)
+    before, checkpoint, saved = tuner.score(held_out), folder / ".finetune.checkpoint", time.monotonic()
+    with suppress(InputError), models.opened(checkpoint, "checkpoint") as (tensors, facts):
+        if facts["fingerprint"] == fingerprint:
+            tuner.restore(tensors, facts["step"])
+            log.info("Resuming at step %d.", tuner.step)
+    for _ in watched(run, tuner.learn(sources, config["seed"]), tuner.step, settings.steps):
+        if time.monotonic() - saved > CHECKPOINT_S:
+            models.write(checkpoint, "checkpoint", tuner.state(), fingerprint=fingerprint, step=tuner.step)
+            saved = time.monotonic()
+    after = tuner.score(held_out)
+    log.info("SNR on held-out mixtures: %.2f dB before, %.2f dB after (%+.2f dB).", before, after, after - before)
+    if after < before:
+        log.info("Tuning did not help, so the models are saved as they were.")
+    figures = {"held_out_error": 10 ** (-max(before, after) / 10), "snr_gain_db": after - before}
+    for name, path, model in zip(named, targets, tuner.models() if after >= before else originals, strict=True):
+        models.save_model(model, path, settings=asdict(settings), fingerprint=fingerprint, figures=figures)
+        run.board.picture(f"atoms/{name}", atom_sheet(model.atoms))
+    checkpoint.unlink(missing_ok=True)
+    log.info("Models: %s", folder)
+    return Verdict(figures, folder)
+
+
+TASKS = {"source": train_source, "templates": train_templates, "finetune": finetune}
+
+
+def work(run: Run) -> Verdict:
+    require(run.config["task"] in TASKS, f"task is {run.config['task']}, but must be one of {', '.join(TASKS)}")
+    return TASKS[run.config["task"]](run)
+
+
+def task(config: DictConfig) -> float:
+    return run_job(work, config)
+
+
+def main() -> None:
+    launch(task, "train", Train)

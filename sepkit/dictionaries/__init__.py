@@ -1,0 +1,1 @@
+"""Dictionaries: fixed ones, learners, and the reduction of a library to its useful atoms."""

@@ -1,0 +1,1 @@
+"""Files: audio, models, mixing matrices and result folders."""

@@ -1,0 +1,99 @@
+"""Model files: tensors and JSON in the safetensors format, so that loading one runs no code."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from sepkit.dictionaries import spectral
+from sepkit.dictionaries.source_model import SourceModel
+from sepkit.errors import InputError, require
+from sepkit.io.files import about, whole_file
+from sepkit.pulses.examples import Reading
+from sepkit.pulses.templates import Pulses, Templates
+
+FORMAT_VERSION = 1
+SUFFIX = ".safetensors"
+
+
+def _checksum(tensors: dict[str, Tensor]) -> str:
+    digest = hashlib.sha256()
+    for name in sorted(tensors):
+        digest.update(tensors[name].numpy().tobytes())
+    return digest.hexdigest()
+
+
+def write(path: Path, kind: str, tensors: dict[str, Tensor], **facts: Any) -> None:
+    """Write tensors and plain facts, whole or not at all."""
+    tensors = {name: x.detach().cpu().contiguous().clone() for name, x in tensors.items()}
+    header = {"format_version": FORMAT_VERSION, "kind": kind, "checksum": _checksum(tensors), **facts}
+    with about(path), whole_file(path) as temporary:
+        temporary.write_bytes(save(tensors, {"sepkit": json.dumps(header)}))
+
+
+@contextmanager
+def opened(path: Path, kind: str) -> Iterator[tuple[dict[str, Tensor], dict[str, Any]]]:
+    """A file's tensors and facts. Anything that the block finds missing is reported as damage."""
+    with about(path):
+        try:
+            with safe_open(path, "pt") as file:
+                require("sepkit" in (file.metadata() or {}), "is not a model file from sepkit")
+                facts = json.loads(file.metadata()["sepkit"])
+                newer = f"has format version {facts['format_version']}, and this sepkit reads up to {FORMAT_VERSION}: upgrade sepkit"
+                require(facts["format_version"] <= FORMAT_VERSION, newer)
+                require(facts["kind"] == kind, f"is a {facts['kind']} file, but a {kind} file is needed here")
+                tensors = {name: file.get_tensor(name) for name in file.offset_keys()}
+            require(facts["checksum"] == _checksum(tensors), "is damaged: its contents do not match their checksum")
+            yield tensors, facts
+        except (SafetensorError, json.JSONDecodeError, KeyError, TypeError) as error:
+            raise InputError(f"is damaged, or is not a model file ({error})") from None
+
+
+def save_model(model: SourceModel, path: Path, **facts: Any) -> None:
+    """Write a source's model, with any plain facts about how it was made."""
+    tensors = {"atoms": model.atoms, "fourier_gains": model.fourier_gains}
+    tensors |= {f"exemplars.{k}": x.half() for k, x in enumerate(model.exemplars)}
+    write(Path(path), "source", tensors, sample_rate=model.rate, atom_rate=model.atom_rate, **facts)
+
+
+def load_model(path: Path) -> SourceModel:
+    with opened(Path(path), "source") as (tensors, facts):
+        exemplars = tuple(tensors[f"exemplars.{k}"].float() for k in range(len(spectral.FRAME_S)))
+        return SourceModel(
+            tensors["atoms"], tensors["fourier_gains"], exemplars, facts["atom_rate"], facts["sample_rate"]
+        )
+
+
+def save_templates(readings: list[Reading], path: Path, **facts: Any) -> None:
+    tensors = {}
+    for k, reading in enumerate(readings):
+        pulses = reading.pulses
+        own = {
+            "waves": reading.templates.waves,
+            "audio": reading.audio,
+            "time": pulses.time,
+            "kind": pulses.kind,
+            "gain": pulses.gain,
+        }
+        tensors |= {f"{k}.{name}": x for name, x in own.items()}
+    examples = [{"names": x.templates.names, "sample_rate": x.templates.rate} for x in readings]
+    write(Path(path), "templates", tensors, examples=examples, **facts)
+
+
+def load_templates(path: Path) -> list[Reading]:
+    with opened(Path(path), "templates") as (tensors, facts), torch.device("cpu"):
+        return [
+            Reading(
+                Templates(tensors[f"{k}.waves"], tuple(example["names"]), example["sample_rate"]),
+                tensors[f"{k}.audio"],
+                Pulses.at(tensors[f"{k}.time"], tensors[f"{k}.kind"], tensors[f"{k}.gain"]),
+            )
+            for k, example in enumerate(facts["examples"])
+        ]

@@ -1,0 +1,182 @@
+"""Separate one file, from disk to its result folder."""
+
+import hashlib
+import json
+import platform
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import soundfile
+import torch
+from torch import Tensor
+
+from sepkit import __version__
+from sepkit.errors import require
+from sepkit.io import results, tables
+from sepkit.io.audio import StemWriter, open_audio
+from sepkit.io.files import sha256
+from sepkit.methods import METHODS
+from sepkit.methods.protocol import Fitted
+from sepkit.pulses.events import Events
+from sepkit.recording import Recording
+from sepkit.reporting.board import Insight
+from sepkit.reporting.overview import Overview
+from sepkit.reporting.page import write_report
+from sepkit.reporting.scoring import Scorer, true_stems
+from sepkit.streaming import all_events, stream
+from sepkit.task import Task
+
+
+@dataclass(frozen=True)
+class Job:
+    """What is the same for every file of a batch.
+
+    Attributes:
+        config: The resolved configuration, for the summary.
+        identity: Plain values that stand for every setting and example that can change a result.
+        used: The SHA-256 of each example and model, by path.
+    """
+
+    task: Task
+    output: Path
+    config: dict[str, Any] = field(default_factory=dict)
+    identity: dict[str, Any] = field(default_factory=dict)
+    used: dict[str, str] = field(default_factory=dict)
+    reference: Path | None = None
+    start: float = 0.0
+    end: float | None = None
+    track: int = 0
+    overwrite: bool = False
+
+
+@dataclass(frozen=True)
+class Item:
+    """A file and its result folder. `shown` asks for what TensorBoard displays."""
+
+    path: Path
+    folder: Path
+    shown: bool = False
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """`status` is "done", "kept" (the result was there already) or "failed", with the cause in `message`."""
+
+    item: Item
+    status: str
+    summary: dict[str, Any] | None = None
+    message: str = ""
+    insight: Insight | None = None
+
+
+def separate_file(job: Job, item: Item, device: torch.device, shrink: int = 1) -> Outcome:
+    """The item's folder must be `claimed`. `shrink` shortens the blocks, to need less memory."""
+    began, below = time.perf_counter(), item.folder.relative_to(job.output)
+    truths = true_stems(job.reference, below) if job.reference else {}
+    for path in (item.path, *map(Path, job.used), *truths.values()):
+        require(
+            not path.resolve().is_relative_to(item.folder.resolve()),
+            f"the result would replace {path}; choose another output",
+        )
+    content = sha256(item.path)
+    described = [content, job.identity, {name: sha256(path) for name, path in truths.items()}]
+    fingerprint = hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()
+    if summary := results.reusable(item.folder, fingerprint, overwrite=job.overwrite):
+        return Outcome(item, "kept", summary)
+
+    with ExitStack() as stack, torch.no_grad():
+        file = stack.enter_context(open_audio(item.path, device, job.track))
+        whole, rate = file.recording, file.recording.rate
+        start, stop = (
+            round(job.start * rate),
+            whole.length if job.end is None else min(whole.length, round(job.end * rate)),
+        )
+        require(start < stop, f"start is {job.start} s, but the input lasts {whole.seconds:.3f} s")
+        recording = whole.part(start, stop)
+        fitted = job.task.fit(recording, whole)
+        fit_s, notes = time.perf_counter() - began, fitted.notes
+        folder = stack.enter_context(results.whole_folder(item.folder))
+        scorer = Scorer(truths, whole, start, stop, stack, unordered=notes.unordered) if truths else None
+        overview, events = _write_stems(fitted, recording, folder, scorer, shrink)
+        events = events.moved(start / rate) if events is not None else None
+        bursts = list(events.bursts()) if events is not None else []
+        if events is not None:
+            tables.write_events(folder, events, bursts)
+        total_s = time.perf_counter() - began
+        summary = {
+            "format_version": results.FORMAT_VERSION,
+            "input": str(item.path),
+            "input_sha256": content,
+            "used": job.used,
+            "fingerprint": fingerprint,
+            "method": next((name for name, kind in METHODS.items() if type(job.task.method) is kind), "custom"),
+            "config": job.config,
+            "audio": {
+                "sample_rate": rate,
+                "channels": whole.n_channels,
+                "start_s": start / rate,
+                "duration_s": recording.seconds,
+            },
+            "pulses": None if events is None else len(events),
+            "details": notes.details,
+            "scores": scorer.scores(bss_eval="mixing" in notes.details) if scorer else None,
+            "warnings": file.warnings + notes.warnings,
+            "files": sorted(
+                ["report.html", *(path.name for path in folder.iterdir() if not path.name.startswith("."))]
+            ),
+            **_provenance(device, fit_s, total_s),
+        }
+        write_report(folder / "report.html", summary, overview, notes, events, bursts)
+        (folder / results.SUMMARY).write_text(json.dumps(summary, indent=2), "utf-8")
+        insight = Insight.of(overview, notes, scorer.errors() if scorer else {}) if item.shown else None
+    return Outcome(item, "done", summary, insight=insight)
+
+
+def _write_stems(
+    fitted: Fitted, recording: Recording, folder: Path, scorer: Scorer | None, shrink: int
+) -> tuple[Overview, Events | None]:
+    """Stream to disk. Each piece is written while the next is computed."""
+    overview, events, writers = Overview(recording.rate, recording.length), [], dict[str, StemWriter]()
+
+    def write(stems: dict[str, Tensor]) -> None:
+        for name, stem in stems.items():
+            writers[name].write(stem)
+
+    with ExitStack() as files, ThreadPoolExecutor(1) as scribe:
+        writing: Future[None] = scribe.submit(write, {})
+        for piece in stream(fitted, recording, shrink):
+            for name, stem in piece.parts.stems.items():
+                if not stem.sum().isfinite():
+                    raise ArithmeticError(f"the {name} stem came out as NaN or infinity")
+                if name not in writers:
+                    writer = StemWriter(folder / f"{name}.wav", recording.rate, len(stem), recording.length)
+                    writers[name] = files.enter_context(closing(writer))
+            writing.result()
+            writing = scribe.submit(write, piece.parts.stems)
+            overview.add(piece)
+            events += [] if piece.parts.events is None else [piece.parts.events]
+            if scorer:
+                scorer.add(piece)
+        writing.result()
+    return overview, all_events(events)
+
+
+def _provenance(device: torch.device, fit_s: float, total_s: float) -> dict[str, Any]:
+    versions = {
+        "sepkit": __version__,
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "numpy": np.__version__,
+    }
+    return {
+        "created": datetime.now(UTC).isoformat(timespec="seconds"),
+        "versions": versions | {"libsndfile": soundfile.__libsndfile_version__},
+        "device": f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else "cpu",
+        "timing": {"fit_s": fit_s, "total_s": total_s},
+    }

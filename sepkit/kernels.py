@@ -1,0 +1,81 @@
+"""Small tensor operations that hot loops share, and the only tuning that differs by device."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+_CHUNK_ELEMENTS = {"cpu": 2**19, "cuda": 2**26}
+_LARGE_PRODUCT = 2**23
+
+
+def chunk_rows(row_size: int, like: Tensor) -> int:
+    """How many rows to work on at once: what fits a CPU's cache, or fills a GPU."""
+    return max(64, _CHUNK_ELEMENTS.get(like.device.type, 2**22) // max(row_size, 1) // 64 * 64)
+
+
+def inner(rows: Tensor, others: Tensor) -> Tensor:
+    """`rows @ others.mT`.
+
+    On the CPU a large float32 product runs as a 1 × 1 convolution. That reaches oneDNN, which
+    uses AVX-512 on every maker's processors, where MKL's matrix product does so only on Intel's.
+    """
+    n_others, size = others.shape[-2:]
+    shared = others.numel() == n_others * size and rows.ndim >= others.ndim
+    if not (shared and rows.is_cpu and rows.dtype == torch.float32 and rows.numel() * n_others > _LARGE_PRODUCT):
+        return rows @ others.mT
+    image = rows.reshape(1, -1, 1, size).permute(0, 3, 1, 2)
+    product = functional.conv2d(image, others.reshape(n_others, size, 1, 1))
+    return product.permute(0, 2, 3, 1).reshape(*rows.shape[:-1], n_others)
+
+
+def dot(left: Tensor, right: Tensor) -> Tensor:
+    """Inner products along the last axis, which is kept with length 1."""
+    return (left * right).sum(-1, keepdim=True)
+
+
+def power(spectrum: Tensor) -> Tensor:
+    """Squared magnitude, without the square root that `abs` would take."""
+    return torch.addcmul(spectrum.real.square(), spectrum.imag, spectrum.imag)
+
+
+def tiny(like: Tensor) -> float:
+    """A positive floor for divisors whose square and reciprocal are still finite."""
+    return float(torch.finfo(like.dtype).tiny ** 0.4)
+
+
+def unit(rows: Tensor) -> Tensor:
+    """Rows scaled to norm 1. A row of zeros stays as it is."""
+    return rows / rows.norm(dim=-1, keepdim=True).clamp(min=tiny(rows))
+
+
+def generator(seed: int) -> torch.Generator:
+    """A random stream on the host, so that a seed draws the same numbers for every device."""
+    return torch.Generator("cpu").manual_seed(seed)
+
+
+def shuffled(count: int, stream: torch.Generator, like: Tensor) -> Tensor:
+    """A random permutation of `range(count)`, on the device of `like`."""
+    return torch.randperm(count, generator=stream, device="cpu").to(like.device)
+
+
+def gaussian(shape: tuple[int, ...], stream: torch.Generator, like: Tensor) -> Tensor:
+    """Standard normal numbers with the device and dtype of `like`."""
+    return torch.randn(shape, generator=stream, device="cpu", dtype=torch.float32).to(like)
+
+
+def add_at(target: Tensor, index: Tensor, values: Tensor) -> Tensor:
+    """`target[..., index] += values` for a 1-D index with repeats, summed in the same order on every run."""
+    if target.is_cpu:
+        return target.scatter_add_(-1, index.expand_as(values), values)
+    target.movedim(-1, 0).index_put_((index,), values.movedim(-1, 0), accumulate=True)
+    return target
+
+
+def ramp(count: int, like: Tensor) -> Tensor:
+    """0, 1, …, count − 1 with the device and dtype of `like`."""
+    return torch.arange(count, device=like.device, dtype=like.dtype)
+
+
+def indices(count: int, like: Tensor) -> Tensor:
+    """0, 1, …, count − 1 as integers on the device of `like`."""
+    return torch.arange(count, device=like.device)

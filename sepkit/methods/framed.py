@@ -1,0 +1,166 @@
+"""The matrix of frames that the semi-blind MCA paper's methods work on, and its dictionary of shifted pulses."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from sepkit.denoising import Noise
+from sepkit.dictionaries import fixed
+from sepkit.errors import require
+from sepkit.framing import Frames, cut_between, place_between
+from sepkit.kernels import indices, tiny
+from sepkit.methods.protocol import Blocks, Given, Notes
+from sepkit.methods.two_parts import noise_in, notes_on
+from sepkit.pulses.events import Events
+from sepkit.pulses.examples import together
+from sepkit.pulses.source import Sources, learn_sources
+from sepkit.pulses.templates import Pulses, Templates
+from sepkit.recording import Recording
+
+LARGEST_FRAME = 8192
+
+
+@dataclass(frozen=True)
+class Framing:
+    """Settings that these methods share.
+
+    Attributes:
+        frame_s: A frame's length. Frames cut at the pulses are shortened to fit between them.
+        grid: Cut on a fixed grid from the first sample, as the paper does, and use the examples as given.
+        n_shifts: Shifts of each pulse in the known dictionary, one sample apart.
+        first_shift: On the grid, the earliest sample of a frame at which a pulse may become audible.
+        sensitivity: Of the pulse detector; see `Pulse`.
+        block_s: Seconds separated at a time.
+    """
+
+    frame_s: float = 400 / 14_700
+    grid: bool = False
+    n_shifts: int = 20
+    first_shift: int = 0
+    sensitivity: float = 1.0
+    block_s: float = 10.0
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if isinstance(value, int | float) and not isinstance(value, bool):
+                may_be_zero = name == "first_shift" or name.endswith("penalty")
+                require(value > 0 or (value == 0 and may_be_zero), f"method.{name} is {value}, but must be positive")
+
+    def cutter(self, recording: Recording, given: Given) -> "Cutter":
+        rate, size = recording.rate, max(8, round(self.frame_s * recording.rate))
+        limit = f"method.frame_s gives {size * recording.n_channels} samples over all channels, and the limit is {LARGEST_FRAME}"
+        require(size * recording.n_channels <= LARGEST_FRAME, limit)
+        if self.grid:
+            sources = Sources((), together([x.templates for x in given.examples]) if given.examples else None, rate)
+            templates = sources.given
+        else:
+            sources = learn_sources(recording, given.examples, sensitivity=self.sensitivity, variation=False)
+            templates, size = (
+                sources.templates,
+                min(size, max(2 * self.n_shifts, round(sources.period * rate)) if sources.period else size),
+            )
+        noise = noise_in(recording, given, sources)
+        blocks = Blocks.lasting(self.block_s, min(15.0, max(0.5, 3 * sources.period)), rate, size)
+        return Cutter(
+            self,
+            sources,
+            templates,
+            size,
+            recording.n_channels,
+            noise,
+            blocks,
+            notes_on(sources, noise, searched=not self.grid),
+        )
+
+
+@dataclass(frozen=True)
+class Cut:
+    """A block's frames.
+
+    Attributes:
+        frames: (n_frames, n_channels · size). Each holds one pulse, for the others are already subtracted.
+        starts: Where each begins, in samples.
+        pulses, sound: What the detector found; nothing, on the grid.
+        codes: Its fit, as codes in the known dictionary.
+    """
+
+    frames: Tensor
+    starts: Tensor
+    pulses: Pulses
+    sound: Tensor
+    codes: Tensor
+
+
+@dataclass(frozen=True)
+class Cutter:
+    framing: Framing
+    sources: Sources
+    templates: Templates | None
+    size: int
+    n_channels: int
+    noise: Noise | None
+    blocks: Blocks
+    notes: Notes
+
+    @property
+    def earliest(self) -> int:
+        """The onset of a kind's first shift within a frame."""
+        return self.framing.first_shift if self.framing.grid else min(self.size // 16, self.sources.rate // 1000)
+
+    @cached_property
+    def shapes(self) -> Tensor:
+        """(n_kinds, n_shifts, n_channels · size) the templates at each shift."""
+        if not self.templates:
+            return torch.zeros(0, self.framing.n_shifts, self.n_channels * self.size, device="cpu")
+        starts = indices(self.framing.n_shifts, self.templates.waves) + self.earliest - self.templates.lead
+        return fixed.shifts(self.templates.waves.expand(-1, self.n_channels, -1), starts, self.size)
+
+    @cached_property
+    def atoms(self) -> Tensor:
+        """The known dictionary."""
+        return functional.normalize(self.shapes.flatten(0, 1), eps=tiny(self.shapes))
+
+    def cut(self, audio: Tensor) -> Cut:
+        (pulses, sound), middle = self.sources.find(audio), self.framing.n_shifts // 2
+        if self.framing.grid:
+            frames = Frames(self.size, 1).cut(audio).transpose(0, 1).flatten(1)
+            starts = indices(len(frames), audio).double() * self.size
+            return Cut(frames, starts, pulses, sound, frames.new_zeros(len(frames), len(self.atoms)))
+        starts, codes = pulses.time - self.earliest - middle, audio.new_zeros(len(pulses), len(self.atoms))
+        if len(pulses):
+            lengths = self.shapes[:, middle].norm(dim=-1)
+            codes[indices(len(pulses), codes), pulses.kind * self.framing.n_shifts + middle] = (
+                pulses.gain * lengths[pulses.kind]
+            )
+        frames = cut_between(audio - sound, starts, self.size).flatten(1) + codes @ self.atoms.to(audio)
+        return Cut(frames, starts, pulses, sound, codes)
+
+    def paste(self, cut: Cut, frames: Tensor) -> Tensor:
+        """Frames as a signal of the block's length."""
+        return place_between(frames.unflatten(1, (self.n_channels, self.size)), cut.starts, cut.sound.shape[-1])
+
+    def known(self, cut: Cut, frames: Tensor) -> Tensor:
+        """The source's sound, given its part of each frame. Tails beyond the frames stay as detected."""
+        return cut.sound + self.paste(cut, frames - cut.codes @ self.atoms.to(frames))
+
+    def events(self, cut: Cut, codes: Tensor) -> Events:
+        """Label each frame by the kind whose shifts explain most of it."""
+        if not (self.templates and len(codes)):
+            return self.sources.events(cut.pulses)
+        by_kind = codes.unflatten(1, (-1, self.framing.n_shifts))
+        sizes = torch.einsum("nks,ksd->nkd", by_kind, self.atoms.unflatten(0, by_kind.shape[1:])).norm(dim=-1)
+        size, kind = sizes.max(1)
+        gain, share = size / self.shapes.norm(dim=-1).amax(1)[kind], size / (sizes.sum(1) + tiny(sizes))
+        if not self.framing.grid:
+            confidence = cut.pulses.confidence.where(kind == cut.pulses.kind, share * cut.pulses.confidence)
+            return self.sources.events(replace(cut.pulses, kind=kind, gain=gain, confidence=confidence))
+        time_s = (
+            cut.starts + self.earliest + by_kind[indices(len(kind), kind), kind].abs().argmax(1)
+        ) / self.sources.rate
+        heard = gain > 0.2 * gain.quantile(0.9)
+        return Events.of(
+            time_s[heard], kind[heard], gain[heard], share[heard], self.templates.names, self.size / self.sources.rate
+        )

@@ -1,0 +1,118 @@
+"""The reduced-dictionary paper's method: one linear programme per frame over the sources' waveform atoms."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from sepkit.dictionaries.learner import minibatches
+from sepkit.dictionaries.online import OnlineState, learn_online
+from sepkit.dictionaries.source_model import SourceModel, training_frames
+from sepkit.errors import require
+from sepkit.framing import Frames, blur, resample
+from sepkit.kernels import power, unit
+from sepkit.methods.cast import Cast
+from sepkit.methods.protocol import Blocks, Given, Notes, Parts
+from sepkit.mixtures.programme import separate_frames
+from sepkit.mixtures.variances import Unmixer
+from sepkit.recording import Recording
+
+
+@dataclass(frozen=True)
+class BasisPursuit:
+    """Separate overlapped frames by their sparsest representation in all sources' dictionaries.
+
+    Attributes:
+        tol: Of the linear programme. Below 1e-3 it is solved by the exact, much slower method.
+        overlap: Frames that cover each sample: 1, 2, 4 or 8.
+        completed: Add the atoms' quadrature twins and Fourier atoms. The paper uses the learned atoms alone.
+        noise: Standard deviation of noise in the channels, which then goes to the residual.
+        feedback: Rounds in which the atoms adapt to a first separation of the sample.
+        block_s: Seconds separated at a time.
+    """
+
+    tol: float = 0.03
+    overlap: int = 4
+    completed: bool = True
+    noise: float = 0.0
+    feedback: int = 0
+    block_s: float = 20.0
+
+    def __post_init__(self) -> None:
+        require(self.overlap in (1, 2, 4, 8), f"method.overlap is {self.overlap}, but must be 1, 2, 4 or 8")
+
+    def fit(self, recording: Recording, given: Given) -> "FittedPursuit":
+        cast = Cast.of(recording, given)
+        known = [model for model in cast.models if model]
+        rate = min([recording.rate, *(model.atom_rate for model in known)])
+        size = Frames.lasting(max((x.atoms.shape[1] / x.atom_rate for x in known), default=0.032), rate).size
+        # A source with no dictionary has the Fourier atoms alone.
+        blank = SourceModel(cast.sample.new_zeros(1, size), cast.sample.new_full((size,), 0.75), (), rate, rate)
+        require(
+            self.completed or len(known) == len(cast.models),
+            "method.completed=false needs a dictionary for every source",
+        )
+        models = [model.at(rate, size) if model else blank for model in cast.models]
+        fitted = FittedPursuit(self, cast, models, Blocks.lasting(self.block_s, 0.25, recording.rate), cast.notes)
+        for _ in range(self.feedback):
+            sources = fitted.in_band(resample(cast.sample, cast.rate, rate), 0.0)[0]
+            fitted = replace(
+                fitted, models=[_adapted(model, heard, given) for model, heard in zip(models, sources, strict=True)]
+            )
+        return fitted
+
+
+def _adapted(model: SourceModel, heard: Tensor, given: Given) -> SourceModel:
+    """The model with copies of its atoms that have gone on learning from an estimate of its source."""
+    frames = training_frames(heard, model.atoms.shape[1], 8)
+    if not len(frames):
+        return model
+    state = OnlineState.of(unit(model.atoms))
+    for _ in learn_online(minibatches(frames, 512, range(8), given.seed), state, penalty=0.15, solver=given.solver):
+        pass
+    return replace(model, atoms=torch.cat([model.atoms, state.atoms]))
+
+
+@dataclass(frozen=True)
+class FittedPursuit:
+    method: BasisPursuit
+    cast: Cast
+    models: list[SourceModel]
+    blocks: Blocks
+    notes: Notes
+
+    def in_band(self, audio: Tensor, noise: float) -> tuple[Tensor, list[float]]:
+        """The sources of audio at the models' rate, and the share of frames still unsolved after each ten steps."""
+        method, frames = self.method, Frames(self.models[0].atoms.shape[1], self.method.overlap)
+        dictionaries = [model.dictionary(completed=method.completed) for model in self.models]
+        cut = frames.cut(audio)
+        # Measured against the frames' level, the noise sets the same penalty at any scale.
+        typical = cut.norm(dim=(0, 2)).mean().clamp(min=1e-20) / frames.size**0.5 if noise else 1.0
+        found, iterations = separate_frames(
+            cut / typical, self.cast.mixing.matrix, dictionaries, tol=method.tol, noise=float(noise / typical)
+        )
+        unsolved = 1 - (iterations // 10).bincount().cumsum(0) / len(iterations)
+        return frames.join(found * typical, audio.shape[-1]), unsolved.tolist()
+
+    def apply(self, audio: Tensor) -> Parts:
+        cast, rate, length = self.cast, self.models[0].atom_rate, audio.shape[-1]
+        scaled, level = cast.prepared(audio)
+        low = resample(scaled, cast.rate, rate)
+        sources, unsolved = self.in_band(low, self.method.noise / float(level))
+        sources = resample(sources, rate, cast.rate)[:, :length]
+        explained = resample(low, rate, cast.rate)[:, :length] if self.method.noise else cast.mixing.matrix @ sources
+        rest = cast.mixing.inverse @ (scaled - explained)
+        if rate < cast.rate and cast.mixing.rank > 1:
+            *_, rest = Unmixer(cast.mixing, [None] * len(sources), cast.rate).stages(
+                scaled - explained, passes=1, steps=0
+            )
+        elif rate < cast.rate:
+            # One channel gives no direction, so the highs go to whoever is loud at the top of the models' band.
+            frames = Frames.lasting(0.032, cast.rate)
+            edge = frames.size * rate // cast.rate // 2
+            loud = blur(power(frames.stft(sources))[..., edge // 2 : edge].sum(-1, keepdim=True), 2, -2)
+            spectra = frames.stft(rest)
+            rest = frames.istft(cast.mixing.filter(spectra, loud.expand_as(spectra)), length)
+        return cast.parts(
+            audio, {"result": (sources + rest) * level}, {"frames unsolved": unsolved}, inexact=self.method.noise > 0
+        )

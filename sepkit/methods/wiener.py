@@ -1,0 +1,68 @@
+"""The default method for many sources: spectral source models and the multichannel Wiener filter."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from sepkit.dictionaries import spectral
+from sepkit.errors import require
+from sepkit.methods.cast import Cast
+from sepkit.methods.protocol import Blocks, Given, Notes, Parts
+from sepkit.mixtures.variances import Exemplars, Unmixer
+from sepkit.recording import Recording
+
+
+@dataclass(frozen=True)
+class Wiener:
+    """Estimate each source's variance in time and frequency, filter, and repeat.
+
+    Attributes:
+        passes: Refinements after the first estimate, with two or more channels.
+        coding_steps: Updates over a whole dictionary in each pass; four times as many with one channel.
+        block_s: Seconds separated at a time.
+    """
+
+    passes: int = 2
+    coding_steps: int = 3
+    block_s: float = 20.0
+
+    def __post_init__(self) -> None:
+        require(min(self.passes, self.coding_steps) >= 0, "method.passes and method.coding_steps must not be negative")
+
+    def fit(self, recording: Recording, given: Given) -> "FittedWiener":
+        cast = Cast.of(recording, given)
+        exemplars: list[Exemplars] = [model.exemplars if model else None for model in cast.models]
+        if cast.mixing.rank == 1 and exemplars[0] and exemplars[-1] is None:
+            exemplars[-1] = [_learned_from_mixture(cast, k) for k in range(len(spectral.FRAME_S))]
+        unmixer = Unmixer(cast.mixing, exemplars, recording.rate)
+        return FittedWiener(self, cast, unmixer, Blocks.lasting(self.block_s, 0.75, recording.rate), cast.notes)
+
+
+def _learned_from_mixture(cast: Cast, resolution: int) -> Tensor:
+    """Exemplars for the one source that has no dictionary, from what the others' leave of the sample."""
+    bands = spectral.Bands(spectral.FRAME_S[resolution], cast.rate, cast.sample.device)
+    known = [model.exemplars[resolution] for model in cast.models if model]
+    count = min(bands.count, *(x.shape[-1] for x in known))
+    heard = spectral.in_context(bands.gather(bands.frames.stft(cast.mixing.inverse[0] @ cast.sample))[:, :count])
+    return spectral.learn_missing(heard.flatten(1), [x[..., :count].flatten(1) for x in known]).unflatten(
+        1, (-1, count)
+    )
+
+
+@dataclass(frozen=True)
+class FittedWiener:
+    method: Wiener
+    cast: Cast
+    unmixer: Unmixer
+    blocks: Blocks
+    notes: Notes
+
+    def apply(self, audio: Tensor) -> Parts:
+        scaled, level = self.cast.prepared(audio)
+        found = list(self.unmixer.stages(scaled, passes=self.method.passes, steps=self.method.coding_steps))
+        changes = [
+            float(((new - old).norm() / new.norm()).nan_to_num(0)) for old, new in zip(found, found[1:], strict=False)
+        ]
+        return self.cast.parts(
+            audio, {f"pass {k}": sources * level for k, sources in enumerate(found)}, {"change": changes}
+        )

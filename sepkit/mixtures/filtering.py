@@ -1,0 +1,56 @@
+"""The multichannel Wiener filter for a noiseless instantaneous mixture."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from sepkit.kernels import tiny
+
+VARIANCE_RANGE = 1e-6
+
+
+@dataclass(frozen=True)
+class Mixing:
+    """A (n_channels, n_sources) matrix, with what the channels reveal of the sources and what they hide.
+
+    Attributes:
+        inverse: Its pseudo-inverse.
+        hidden: (n_hidden, n_sources) basis of the combinations of sources that cancel in every channel.
+    """
+
+    matrix: Tensor
+    inverse: Tensor
+    hidden: Tensor
+
+    @classmethod
+    def of(cls, matrix: Tensor) -> "Mixing":
+        _, values, directions = torch.linalg.svd(matrix.double())
+        rank = int((values > 1e-5 * values[0]).sum())
+        return cls(matrix, torch.linalg.pinv(matrix.double(), rtol=1e-5).to(matrix), directions[rank:].to(matrix))
+
+    @property
+    def rank(self) -> int:
+        return self.matrix.shape[1] - len(self.hidden)
+
+    def filter(self, spectra: Tensor, variances: Tensor) -> Tensor:
+        """The posterior mean of independent Gaussian sources, given their mixture.
+
+        The mean minimises Σ |source|² / variance among all sources that give the same channels, so it
+        remixes exactly. Gram-Schmidt on the hidden directions finds it, with no matrix per bin.
+
+        Args:
+            spectra: (n_sources, n_frames, n_bins) any sources that remix to the channels.
+            variances: Of the same shape.
+        """
+        share = variances / (variances.sum(0) + tiny(variances))
+        precision = share.add_(VARIANCE_RANGE).reciprocal_()
+        directions, real, imaginary = list(self.hidden[..., None, None]), spectra.real, spectra.imag
+        while directions:
+            direction = directions.pop()
+            probe = direction * precision
+            scaled = direction / (probe * direction).sum(0)
+            real, imaginary, *directions = (
+                torch.addcmul(x, scaled, (probe * x).sum(0), value=-1) for x in (real, imaginary, *directions)
+            )
+        return torch.complex(real, imaginary)

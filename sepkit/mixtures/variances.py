@@ -1,0 +1,106 @@
+"""Estimate each source's time-frequency variance, and with it the sources, at several resolutions."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from sepkit.dictionaries import spectral
+from sepkit.framing import Frames, blur
+from sepkit.kernels import power, tiny
+from sepkit.mixtures.filtering import Mixing
+
+RESOLUTIONS_S = (0.032, 0.064, 0.128)
+FIRST_STEPS = 8
+TRUST = 0.8
+"""A dictionary's share in the geometric mean that gives its source's variance."""
+
+Exemplars = Sequence[Tensor] | None
+"""A source's exemplars at each of `spectral.FRAME_S`, or None."""
+
+
+def smooth(variances: Tensor, share: float, passes: int = 1) -> Tensor:
+    return variances.lerp(blur(blur(variances), passes, -2), share)
+
+
+def fitted(spectra: Tensor, bands: spectral.Bands, exemplars: list[Tensor], steps: int) -> tuple[Tensor, Tensor]:
+    """(n_dictionaries, n_frames, n_bins) magnitudes that explain one spectrogram; and how far each bin is covered.
+
+    Above the dictionaries' band, each keeps the share that it has in its highest bands.
+    """
+    count = min(bands.count, *(x.shape[-1] for x in exemplars))
+    heard = bands.gather(spectra)
+    targets = spectral.in_context(heard[:, :count]).flatten(1)
+    parts = spectral.explain(targets, [x[..., :count].flatten(1) for x in exemplars], steps)
+    parts = spectral.out_of_context(parts.transpose(0, 1).unflatten(-1, (-1, count)))
+    top = parts[..., count * 4 // 5 :].sum(-1, keepdim=True) + tiny(parts)
+    covered = bands.weights(bands.frames.size)[:, : count - (count < bands.count) * 2].sum(1)
+    return bands.spread(torch.cat([parts, top / top.sum(0) * heard[:, count:]], -1)), covered
+
+
+@dataclass(frozen=True)
+class Unmixer:
+    """Each step turns (n_sources, length) estimates into better ones that remix to the same channels."""
+
+    mixing: Mixing
+    exemplars: Sequence[Exemplars]
+    rate: int
+
+    def by_sparsity(self, sources: Tensor) -> Tensor:
+        """Reweighted least squares towards the ℓ1 solution of each neighbourhood of bins."""
+        total = torch.zeros_like(sources)
+        for frames in (Frames.lasting(seconds, self.rate) for seconds in RESOLUTIONS_S):
+            spectra = frames.stft(sources)
+            for _ in range(FIRST_STEPS):
+                spectra = self.mixing.filter(spectra, smooth(power(spectra), 0.5).sqrt_())
+            total += frames.istft(spectra, sources.shape[-1])
+        return total / len(RESOLUTIONS_S)
+
+    def by_own_power(self, sources: Tensor, *, blurred: bool = True) -> Tensor:
+        total = torch.zeros_like(sources)
+        for frames in (Frames.lasting(seconds, self.rate) for seconds in RESOLUTIONS_S):
+            spectra = frames.stft(sources)
+            variances = smooth(power(spectra), 0.9, 3) if blurred else power(spectra)
+            total += frames.istft(self.mixing.filter(spectra, variances), sources.shape[-1])
+        return total / len(RESOLUTIONS_S)
+
+    def by_dictionaries(self, sources: Tensor, steps: int, *, jointly: bool) -> Tensor:
+        """Explain each estimate by its own dictionary, or `jointly` the one channel by all of them."""
+        total = torch.zeros_like(sources)
+        for k, seconds in enumerate(spectral.FRAME_S):
+            bands = spectral.Bands(seconds, self.rate, sources.device)
+            spectra = bands.frames.stft(sources)
+            if jointly:
+                column = functional.normalize(self.mixing.matrix[:, 0], dim=0)
+                gains = column @ self.mixing.matrix
+                mixture = torch.tensordot(gains.to(spectra), spectra, 1)
+                sizes, _ = fitted(mixture, bands, [own[k] for own in self.exemplars if own], steps)
+                variances = sizes**1.5 / gains[:, None, None].square()
+            else:
+                variances = smooth(power(spectra), 0.5)
+                for own, spectrum, variance in zip(self.exemplars, spectra, variances, strict=True):
+                    if own:
+                        sizes, covered = fitted(spectrum, bands, [own[k]], steps)
+                        variance *= ((sizes[0].square() + tiny(sizes)) / (variance + tiny(sizes))) ** (TRUST * covered)
+            total += bands.frames.istft(self.mixing.filter(spectra, variances), sources.shape[-1])
+        return total / len(spectral.FRAME_S)
+
+    def stages(self, audio: Tensor, *, passes: int, steps: int) -> Iterator[Tensor]:
+        """Ever better (n_sources, length) estimates from (n_channels, length) audio of about unit level."""
+        sources = self.mixing.inverse @ audio
+        if not len(self.mixing.hidden):
+            yield sources
+        elif self.mixing.rank == 1:
+            yield (sources := self.by_dictionaries(sources, 4 * steps, jointly=True))
+            yield self.by_own_power(sources, blurred=False)
+        else:
+            yield (sources := self.by_sparsity(sources))
+            for _ in range(passes):
+                known = any(self.exemplars)
+                yield (
+                    sources := self.by_dictionaries(sources, steps, jointly=False)
+                    if known
+                    else self.by_own_power(sources)
+                )

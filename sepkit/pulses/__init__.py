@@ -1,0 +1,1 @@
+"""Find, label and rebuild the pulses of a repeating source in an unknown background."""

@@ -1,0 +1,119 @@
+"""The background as a locally autoregressive process: its fit, its whitening filter and its likelihood."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from sepkit.convoy import shared
+from sepkit.framing import blur, fast_size
+from sepkit.kernels import indices, power, ramp
+
+WINDOW_S = 0.032
+ORDER = 32
+DYNAMIC_RANGE = 1e-6
+"""A model's valleys lie at most this far below its mean power; float32 resolves no more."""
+SILENCE = 1e-12
+"""Least power, for signals scaled to a peak near 1."""
+CELL_S = 0.0005
+MOST_MISSING = 64
+
+
+@cache
+def _cosines(n_bins: int, order: int, device: torch.device) -> Tensor:
+    """The first rows of the inverse real DFT, in float64, which keeps the autocorrelation positive definite."""
+    bins, lags = (torch.arange(n, dtype=torch.float64, device=device) for n in (n_bins, order + 1))
+    table = torch.cos(lags[:, None] * bins * (torch.pi / (n_bins - 1))) / (n_bins - 1)
+    table[:, :: n_bins - 1] /= 2
+    return table
+
+
+def predictor(periodogram: Tensor, order: int = ORDER) -> Tensor:
+    """(..., order + 1) taps that turn the process into white noise of variance 1 (Levinson 1947).
+
+    Args:
+        periodogram: (..., n_bins) power, scaled so that white noise of variance 1 has power 1.
+    """
+    return _levinson(periodogram.reshape(-1, periodogram.shape[-1]), order).unflatten(0, periodogram.shape[:-1])
+
+
+@shared
+def _levinson(periodograms: Tensor, order: int) -> Tensor:
+    # The batch lies along the last axis, so that each step of the recursion is a few long vector operations.
+    lags = _cosines(periodograms.shape[1], order, periodograms.device) @ periodograms.double().T
+    error = lags[0] * (1 + DYNAMIC_RANGE) + SILENCE
+    backwards, taps = lags.flip(0), torch.zeros_like(lags)
+    taps[0] = 1
+    for k in range(1, order + 1):
+        reflection = (taps[:k] * backwards[order - k : order]).sum(0).div_(error).clamp_(-0.99999, 0.99999)
+        taps[1 : k + 1].addcmul_(taps[:k].flip(0), reflection, value=-1)
+        error.addcmul_(error, reflection.square_(), value=-1)
+    return (taps * error.rsqrt()).T.to(periodograms.dtype, memory_format=torch.contiguous_format)
+
+
+def frame_size(rate: int, least: float = 0) -> int:
+    """Samples over which the background is taken to be steady."""
+    return fast_size(max(0.9 * WINDOW_S * rate, 4 * ORDER, least))
+
+
+def hann(size: int, like: Tensor) -> Tensor:
+    """A Hann window of energy 1."""
+    return torch.sin((ramp(size, like) + 0.5) * (torch.pi / size)).square() * (8 / 3 / size) ** 0.5
+
+
+def fit(segments: Tensor, window: Tensor, order: int = ORDER) -> Tensor:
+    """The `predictor` of each segment's windowed beginning."""
+    return predictor(power(torch.fft.rfft(segments[..., : len(window)] * window)), order)
+
+
+def local_variance(white: Tensor, cell: int) -> Tensor:
+    """(..., n_cells) power of a whitened signal over about four cells.
+
+    Voiced speech and crackle are driven by bursts, and this is what lets a fit lean on the quiet between.
+    """
+    return blur(white.unflatten(-1, (-1, cell)).norm(dim=-1).square_().div_(cell), 3)
+
+
+@dataclass(frozen=True)
+class Gaps:
+    """The missing samples of some segments, which a fit may set to whatever suits it best.
+
+    Attributes:
+        index: (..., n) their positions, padded to a common count.
+        real: Which of those are not padding.
+    """
+
+    index: Tensor
+    real: Tensor
+
+    @classmethod
+    def of(cls, missing: Tensor) -> "Gaps":
+        """Of a segment with very many, only those nearest its middle count."""
+        size = missing.shape[-1]
+        count = max(1, min(MOST_MISSING, int(missing.sum(-1).max())))
+        nearness, index = (missing * (size - (indices(size, missing) - size * 2 // 5).abs())).topk(count)
+        return cls(index, nearness > 0)
+
+    def fill(self, whitened: Tensor, response: Tensor) -> Tensor:
+        """The changes to the missing samples that leave (..., n_rows, n_bins) whitened spectra least."""
+        index = self.index.expand(*response.shape[:-1], -1)
+        lags = torch.fft.irfft(power(response).to(response.dtype))
+        apart = (self.index[..., :, None] - self.index[..., None, :]).abs().flatten(-2)
+        gram = lags.gather(-1, apart.expand(*index.shape[:-1], -1)).unflatten(-1, (index.shape[-1], -1))
+        gram *= self.real[..., :, None] & self.real[..., None, :]
+        gram.diagonal(dim1=-2, dim2=-1).copy_(lags[..., :1] * (1 + 1e-5))
+        pull = torch.fft.irfft(whitened * response.conj()[..., None, :])
+        pull = pull.gather(-1, index[..., None, :].expand(*pull.shape[:-1], -1)) * self.real[..., None, :]
+        return -torch.linalg.solve_ex(gram, pull.mT).result.mT
+
+    def interpolate(self, segments: Tensor, window: Tensor) -> Tensor:
+        """Move the missing samples to their likeliest values (Janssen, Veldhuis and Vries 1986)."""
+        taps = segments.new_tensor([1.0, -1.9, 0.92]).expand(
+            *segments.shape[:-1], -1
+        )  # any smooth curve will do to start
+        for attempt in range(3):
+            response = torch.fft.rfft(fit(segments, window) if attempt else taps, segments.shape[-1])
+            change = self.fill((torch.fft.rfft(segments) * response)[..., None, :], response)
+            segments = segments.scatter_add(-1, self.index.expand_as(change[..., 0, :]), change[..., 0, :])
+        return segments

@@ -1,0 +1,119 @@
+"""The forensic answer: each pulse's time and kind, grouped into bursts and runs of one kind."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, overload
+
+import numpy as np
+import torch
+from torch import Tensor
+
+BEATS_OF_SILENCE = 4.5
+LEAST_GAP_S = 0.1
+GAP_WITHOUT_RHYTHM_S = 1.0
+ROW = np.dtype([("time_s", "f8"), ("kind", "i2"), ("gain", "f4"), ("confidence", "f4"), ("burst", "i4")])
+
+
+def burst_numbers(times: Tensor, period: float) -> Tensor:
+    """Number sorted times, in seconds, from 0 by their burst. `period` is 0 for a source with no rhythm."""
+    gap = max(LEAST_GAP_S, BEATS_OF_SILENCE * period) if period else GAP_WITHOUT_RHYTHM_S
+    return (times.diff(prepend=times[:1]) > gap).cumsum(0)
+
+
+class Event(NamedTuple):
+    """One pulse. Bursts are numbered from 1."""
+
+    time_s: float
+    template: str
+    gain: float
+    confidence: float
+    burst: int
+
+
+class Span(NamedTuple):
+    start_s: float
+    end_s: float
+    label: str
+
+
+class Burst(NamedTuple):
+    """Pulses in close succession. Each pulse lasts until the next, and the last for one mean interval."""
+
+    start_s: float
+    duration_s: float
+    pulses: int
+    rate_hz: float
+    seconds: dict[str, float]
+    runs: list[Span]
+
+
+@dataclass(frozen=True, eq=False)
+class Events(Sequence[Event]):
+    """A sequence of `Event`s in order of time, stored compactly.
+
+    Attributes:
+        rows: A NumPy record per pulse, with the fields time_s, kind, gain, confidence and burst.
+        names: The template that each kind stands for.
+        period: The usual interval in seconds, or 0.
+    """
+
+    rows: np.ndarray
+    names: tuple[str, ...]
+    period: float = 0.0
+
+    @classmethod
+    def of(
+        cls, time_s: Tensor, kind: Tensor, gain: Tensor, confidence: Tensor, names: tuple[str, ...], period: float
+    ) -> "Events":
+        rows = np.zeros(len(time_s), ROW)
+        for name, values in (("time_s", time_s), ("kind", kind), ("gain", gain), ("confidence", confidence)):
+            rows[name] = values.cpu().numpy()
+        return cls(rows, names, period).numbered()
+
+    def numbered(self) -> "Events":
+        """In order of time, and with their bursts numbered."""
+        rows = self.rows[self.rows["time_s"].argsort(kind="stable")]
+        rows["burst"] = burst_numbers(torch.from_numpy(rows["time_s"].copy()), self.period).numpy() + 1
+        return replace(self, rows=rows)
+
+    def moved(self, seconds: float) -> "Events":
+        rows = self.rows.copy()
+        rows["time_s"] += seconds
+        return replace(self, rows=rows)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @overload
+    def __getitem__(self, index: int) -> Event: ...
+    @overload
+    def __getitem__(self, index: slice | np.ndarray) -> "Events": ...
+    def __getitem__(self, index: int | slice | np.ndarray) -> "Event | Events":
+        if isinstance(index, slice | np.ndarray):
+            return replace(self, rows=self.rows[index])
+        time_s, kind, *rest = self.rows[index].item()
+        return Event(time_s, self.names[kind], *rest)
+
+    def __repr__(self) -> str:
+        return f"Events({len(self)} pulses of {', '.join(self.names) or 'no kind'})"
+
+    def bursts(self) -> Iterator[Burst]:
+        for rows in np.split(self.rows, np.flatnonzero(np.diff(self.rows["burst"])) + 1) if len(self) else []:
+            times, kinds = rows["time_s"], rows["kind"]
+            interval = float(times[-1] - times[0]) / max(1, len(rows) - 1)
+            edges = np.append(times, times[-1] + interval)
+            seconds = np.bincount(kinds, np.diff(edges), len(self.names)).tolist()
+            turns = [0, *(np.flatnonzero(np.diff(kinds)) + 1), len(rows)]
+            runs = [
+                Span(float(edges[a]), float(edges[b]), self.names[kinds[a]])
+                for a, b in zip(turns, turns[1:], strict=False)
+            ]
+            rate_hz = 1 / interval if interval else 0.0
+            yield Burst(
+                float(times[0]),
+                len(rows) * interval,
+                len(rows),
+                rate_hz,
+                dict(zip(self.names, seconds, strict=True)),
+                runs,
+            )

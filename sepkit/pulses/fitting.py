@@ -1,0 +1,233 @@
+"""Fit each pulse in its own short segment, against a background model learned with the pulse taken out."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from sepkit.framing import cut_at, delay, fast_size
+from sepkit.kernels import chunk_rows, indices, power, ramp, tiny
+from sepkit.pulses import background
+from sepkit.pulses.levels import OPTIMISM
+from sepkit.pulses.scan import summit
+from sepkit.pulses.templates import Pulses, Templates
+
+STEADY_SHARE = 0.15
+"""The part of the excitation's variance that is taken as steady, whatever its local level."""
+MOST_HYPOTHESES = 5
+FINE_ORDER_S = 0.01
+
+
+@dataclass(frozen=True)
+class Segments:
+    """The audio around some pulses. In every tensor the first axis is the pulse, the second a hypothesis.
+
+    Attributes:
+        audio: (n, 1, n_channels, size), with all other pulses already subtracted.
+        gaps: Their clipped samples, or None.
+        origin: (n, 1) the onset time, in the signal, of a template that starts at the segment's start.
+    """
+
+    audio: Tensor
+    gaps: background.Gaps | None
+    origin: Tensor
+
+
+@dataclass(frozen=True)
+class Fitter:
+    """The per-pulse computations for one set of templates.
+
+    Attributes:
+        fine: Use a background model long enough to resolve a voice's harmonics. It tells kinds apart
+            better, but costs more and can hide a fit that starts far off.
+    """
+
+    templates: Templates
+    fine: bool = False
+
+    @cached_property
+    def order(self) -> int:
+        return max(background.ORDER, min(256, round(FINE_ORDER_S * self.templates.rate) * self.fine))
+
+    @cached_property
+    def window(self) -> Tensor:
+        size = background.frame_size(
+            self.templates.rate, max(2 * self.templates.reach(0.95), 4.5 * self.order * self.fine)
+        )
+        return background.hann(size, self.templates.waves)
+
+    @cached_property
+    def shift(self) -> int:
+        """Where a template starts in its segment, so that its energy lies under the window's middle."""
+        return max(self.order, len(self.window) // 2 - self.templates.reach(0.6) - self.templates.lead)
+
+    @cached_property
+    def size(self) -> int:
+        return fast_size(max(len(self.window), self.shift + self.templates.length + self.order // 2))
+
+    @cached_property
+    def cell(self) -> int:
+        wanted = max(8, background.CELL_S * self.templates.rate)
+        return min(
+            (n for n in range(4, 129) if self.size % n == 0 == len(self.window) % n), key=lambda n: abs(n - wanted)
+        )
+
+    @cached_property
+    def spectra(self) -> Tensor:
+        return torch.fft.rfft(self.templates.waves, self.size)
+
+    @cached_property
+    def emphasis(self) -> Tensor:
+        """How much each cell of the window counts in a likelihood."""
+        shape = self.window.square().view(-1, self.cell).mean(-1)
+        return shape / shape.max() * (self.cell / 2)
+
+    def batches(
+        self, residual: Tensor, missing: Tensor | None, pulses: Pulses, removed: bool, width: int = 1
+    ) -> Iterator[tuple[Tensor, Segments]]:
+        """Indices of pulses with their segments; pulses that were `removed` are put back into their own."""
+        starts = pulses.time.round().long() - self.templates.lead - self.shift
+        audio = cut_at(residual, starts, self.size)[:, None]
+        origin = (starts + self.templates.lead).double()[:, None]
+        # What lies just past the signal's ends is unknown too, or the ends would look like clicks.
+        unknown = torch.zeros_like(residual[:1], dtype=torch.bool) if missing is None else missing
+        gaps = cut_at(
+            functional.pad(unknown, (background.ORDER,) * 2, value=True), starts + background.ORDER, self.size
+        )[:, None]
+        counts = gaps.flatten(1).sum(-1)
+        order = counts.argsort(stable=True)
+        for group, broken in ((order[counts[order] == 0], False), (order[counts[order] > 0], True)):
+            step = chunk_rows(width * self.size * len(residual) * (2 if broken else 1), residual)
+            for rows in group.split(step):
+                if len(rows):
+                    whole = audio[rows]
+                    if removed:
+                        own = self.unit(pulses.kind[rows, None], (pulses.time[rows, None] - origin[rows]).to(audio))
+                        whole.addcmul_(self.wave(own), pulses.gain[rows, None, None, None])
+                    yield rows, Segments(whole, background.Gaps.of(gaps[rows]) if broken else None, origin[rows])
+
+    def unit(self, kind: Tensor, offset: Tensor) -> Tensor:
+        """Spectra of templates at gain 1, starting `offset` samples into their segments."""
+        return self.spectra[kind] * delay(offset, self.size)[..., None, :]
+
+    def wave(self, spectra: Tensor) -> Tensor:
+        return torch.fft.irfft(spectra, self.size)
+
+    def model(self, audio: Tensor, gaps: background.Gaps | None) -> tuple[Tensor, Tensor, Tensor]:
+        """Take audio as background: its predictor, that filter's response, and the audio's spectrum."""
+        if gaps is not None:
+            audio = gaps.interpolate(audio, self.window)
+        taps = background.fit(audio, self.window, self.order)
+        return taps, torch.fft.rfft(taps, self.size), torch.fft.rfft(audio)
+
+    def judge(self, audio: Tensor, gaps: background.Gaps | None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Take audio as background: its log-likelihood, whitening response, whitened form and variance."""
+        taps, response, spectrum = self.model(audio, gaps)
+        white = self.wave(spectrum.mul_(response))
+        white[..., : self.order] = 0
+        variance = background.local_variance(white, self.cell).add_(STEADY_SHARE)
+        surprise = variance[..., : len(self.emphasis)].log() - 2 * taps[..., :1].log()
+        return -(surprise @ self.emphasis).sum(-1), response, white, variance
+
+    def polish(self, segments: Segments, kind: Tensor, offset: Tensor, gain: Tensor, steps: int) -> dict[str, Tensor]:
+        """Alternate a background refit with a Gauss-Newton step in gain and time, for every hypothesis."""
+        slope = ramp(self.size // 2 + 1, gain) * (-2j * torch.pi / self.size)
+        for _ in range(steps):
+            unit = self.unit(kind, offset)
+            rest = torch.addcmul(segments.audio, self.wave(unit), gain[..., None, None], value=-1)
+            score, response, white, variance = self.judge(rest, segments.gaps)
+            unit *= response
+            changes = torch.stack([unit, unit * slope], -2)
+            if segments.gaps is not None:
+                fill = segments.gaps.fill(changes, response)
+                index = segments.gaps.index[..., None, :].expand_as(fill)
+                filled = fill.new_zeros(*fill.shape[:-1], self.size).scatter_add_(-1, index, fill)
+                changes += torch.fft.rfft(filled) * response[..., None, :]
+            rows = torch.cat([self.wave(changes), white[..., None, :]], -2)
+            rows.unflatten(-1, (-1, self.cell)).mul_(variance.rsqrt_()[..., None, :, None])
+            sums = (rows @ rows.mT).sum(2)
+            own, cross, steep = sums[..., 0, 0] + tiny(gain), sums[..., 0, 1], sums[..., 1, 1] + tiny(gain)
+            steep = (steep - cross.square() / own).maximum(1e-3 * steep)
+            move = (sums[..., 1, 2] - cross / own * sums[..., 0, 2]) / steep
+            change = (sums[..., 0, 2] - cross * move) / own
+            score = score + (change * sums[..., 0, 2] + move * sums[..., 1, 2]) / 2
+            gain = (gain + change.nan_to_num_(0, 0, 0)).maximum(0.1 * gain)
+            # The linear model holds for a fraction of the whitened template's own period.
+            limit = 0.7 * (own / steep).sqrt().nan_to_num_(0)
+            offset = offset + (move / gain).nan_to_num_(0).clamp(-limit, limit).clamp(-self.cell, self.cell)
+        timing = 1 / (steep * gain.square()).clamp(min=1e-6)
+        return {
+            "evidence": score,
+            "time": segments.origin + offset,
+            "gain": gain,
+            "gain_variance": 1 / own,
+            "time_variance": timing,
+        }
+
+    def rivals(self, segments: Segments, pulses: Pulses, radius: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Kind, offset and gain of the best few fits near each pulse, such as those a ring period away."""
+        offset = (pulses.time[:, None] - segments.origin).to(pulses.gain)
+        own = self.unit(pulses.kind[:, None], offset) * pulses.gain[:, None, None, None]
+        _, response, rest = self.model(segments.audio - self.wave(own), segments.gaps)
+        precision = power(response)
+        # Whitening stresses the highs, whose peaks can fall between samples, so search at twice the rate.
+        match = 2 * torch.fft.irfft(((rest + own) * precision * self.spectra.conj()).sum(2), 2 * self.size)
+        match = match[..., 2 * (self.shift - radius) - 1 : 2 * (self.shift + radius) + 2]
+        norm = (precision * power(self.spectra)).sum((2, 3))[..., None] * (2 / self.size) + tiny(match)
+        left, middle, right = match[..., :-2], match[..., 1:-1], match[..., 2:]
+        fraction, top = summit(left, middle, right)
+        height = torch.where((middle >= left) & (middle >= right), top, -torch.inf)
+        n_kinds = len(self.spectra)
+        height, place = height.topk(max(1, min(3, (MOST_HYPOTHESES - 1) // n_kinds)))
+        place = torch.where(height.isfinite(), place, place[..., :1])
+        kind = indices(n_kinds, place)[:, None].expand_as(place).flatten(1)
+        gain = (top.gather(-1, place) / norm).flatten(1).maximum(0.3 * pulses.gain[:, None])
+        moved = ((place + fraction.gather(-1, place)) / 2 + (self.shift - radius)).flatten(1)
+        present = (pulses.kind[:, None], offset, pulses.gain[:, None])
+        kind, offset, gain = (torch.cat(pair, 1) for pair in zip(present, (kind, moved, gain), strict=True))
+        return kind, offset, gain
+
+    def refit(
+        self,
+        residual: Tensor,
+        missing: Tensor | None,
+        pulses: Pulses,
+        *,
+        removed: bool,
+        prior: Callable[[Tensor, Tensor, dict[str, Tensor]], Tensor],
+        radius: int = 0,
+    ) -> Pulses:
+        """Refine the pulses and weigh the evidence for each, given all the others.
+
+        Args:
+            residual: (n_channels, length) the signal less the pulses found so far.
+            missing: Its clipped samples, if any.
+            pulses: Where to start.
+            removed: Whether these pulses are among those subtracted.
+            prior: Log odds of hypotheses, given their pulses' indices, their kinds and their fits.
+            radius: Above zero, also try other kinds, and other times within this many samples.
+        """
+        result = pulses[indices(len(pulses), residual)]
+        for rows, segments in self.batches(residual, missing, pulses, removed, MOST_HYPOTHESES if radius else 1):
+            own = pulses[rows]
+            kind, gain = own.kind[:, None], own.gain[:, None]
+            offset = (own.time[:, None] - segments.origin).to(gain)
+            if self.fine and len(self.spectra) > 1:
+                kind, gain = torch.stack([own.kind, own.rival], 1), torch.stack([own.gain, own.rival_gain], 1)
+                offset = (torch.stack([own.time, own.rival_time], 1) - segments.origin).to(gain)
+            elif radius:
+                kind, offset, gain = self.rivals(segments, own, min(radius, self.shift - 2))
+            fit = self.polish(segments, kind, offset, gain, 2)
+            score = fit["evidence"] + prior(rows, kind, fit)
+            fit["evidence"] -= self.judge(segments.audio, segments.gaps)[0]
+            top, best = score.max(1, keepdim=True)
+            second, other = score.masked_fill(kind == kind.gather(1, best), -torch.inf).max(1, keepdim=True)
+            chosen = {name: values.gather(1, best) for name, values in (fit | {"kind": kind}).items()}
+            chosen |= {"margin": (top - second) / OPTIMISM, "rival": kind.gather(1, other)}
+            chosen |= {"rival_gain": fit["gain"].gather(1, other), "rival_time": fit["time"].gather(1, other)}
+            for name, values in chosen.items():
+                getattr(result, name)[rows] = values[:, 0]
+        return replace(result, evidence=result.evidence.nan_to_num(-100))

@@ -1,0 +1,174 @@
+"""Learn a source from a bounded sample of the recording: is it there, and what does it sound like here?"""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from sepkit.framing import fast_size
+from sepkit.kernels import add_at, indices, power
+from sepkit.pulses import adaptation
+from sepkit.pulses.detection import CLEAR, Detector, strongest
+from sepkit.pulses.events import burst_numbers
+from sepkit.pulses.examples import MOST_KINDS, compare
+from sepkit.pulses.levels import around
+from sepkit.pulses.templates import LONGEST_S, Pulses, Templates
+
+FAINT = 14.0
+ROOM_S = 0.012
+"""How much longer a template may grow in each round, at least."""
+ECHO_S = 0.03
+ROUNDS = 6
+MOST_PULSES = 400
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A detector with the pulses that it found in the sample."""
+
+    detector: Detector
+    pulses: Pulses
+
+    @property
+    def worth(self) -> float:
+        return float((self.pulses.evidence - FAINT).clamp(min=0).sum())
+
+    def with_templates(self, templates: Templates) -> "Finding":
+        return Finding(replace(self.detector, templates=templates), self.pulses)
+
+    def longest_run(self) -> tuple[int, float]:
+        """Pulses and seconds in the longest burst that keeps the rhythm."""
+        rhythm, times = self.detector.rhythm, self.pulses.time / self.detector.templates.rate
+        if rhythm.steadiness < 0.6 or not len(times):
+            return 0, 0.0
+        burst = burst_numbers(times, rhythm.period)
+        own = times[burst == burst.bincount().argmax()]
+        span = float(own[-1] - own[0])
+        return (len(own), span) if len(own) * rhythm.period > 0.6 * span else (0, 0.0)
+
+    def keeps_a_rhythm(self) -> bool:
+        count, seconds = self.longest_run()
+        return count >= 8 and seconds >= 1
+
+    def recurs_exactly(self) -> bool:
+        return len(self.pulses) >= 6 and self.detector.usual_evidence > 2 * CLEAR and self.detector.gains.spread < 0.4
+
+    def present(self) -> bool:
+        """Whether the templates fit too well, or too steadily, for the background to be the cause."""
+        evidence = self.pulses.evidence + 4 * math.log(self.detector.sensitivity)
+        count, seconds = self.longest_run()
+        steady = count >= 10 and seconds >= 0.7 and evidence.median() > FAINT + 2
+        return bool(steady or (evidence - CLEAR).clamp(min=0).sum() > CLEAR)
+
+
+def without_echoes(pulses: Pulses, templates: Templates) -> Pulses:
+    """Drop pulses that closely follow a louder one; adapting the templates will take them in."""
+    size = pulses.gain * templates.waves.norm(dim=(1, 2))[pulses.kind]
+    since = pulses.time[:, None] - around(pulses.time, math.inf)
+    earlier = around(size, 0.0) * ((since > 0) & (since < ECHO_S * templates.rate))
+    return pulses[size >= 0.7 * earlier.amax(1)]
+
+
+def first_look(detector: Detector, audio: Tensor, missing: Tensor | None) -> Finding:
+    """Find pulses with nothing known of their gains or rhythm."""
+    found = detector.candidates(audio, missing)
+    found = found[strongest(found, found.evidence, detector.width)]
+    found = found[found.evidence > FAINT - 2]
+    if len(found):
+        found = without_echoes(found, detector.templates)
+        # The best matches are the likeliest to be the source, and set the bar for the rest.
+        bar = 0.2 * found.evidence.topk(min(len(found), 8)).values.median()
+        detector = detector.learned_from(found[found.evidence > bar.clamp(max=CLEAR)], audio.shape[-1])
+        found = detector.in_credible_bursts(detector.accepted(found))
+    return Finding(detector.learned_from(found, audio.shape[-1]), found)
+
+
+def muffled(templates: Templates) -> Templates:
+    """Without the faint highs, which mislead where the recording never had them (a telephone, a codec)."""
+    size = fast_size(2 * templates.length)
+    spectra = torch.fft.rfft(templates.waves, size)
+    so_far = power(spectra).sum((0, 1)).cumsum(0)
+    edge = (so_far < 0.97 * so_far[-1]).sum() + 1
+    keep = torch.exp(-((indices(len(so_far), so_far) / (1.1 * edge)) ** 12))
+    return replace(templates, waves=torch.fft.irfft(spectra * keep, size)[..., : templates.length])
+
+
+def recognise(templates: Templates, audio: Tensor, missing: Tensor | None, sensitivity: float) -> Finding:
+    """Look for one-channel templates in (1, length) audio, each kind in whichever polarity fits."""
+    n_kinds = len(templates.names)
+    both = Templates(torch.cat([templates.waves, -templates.waves]), 2 * templates.names, templates.rate)
+    found = Detector(both).candidates(audio, missing)
+    found = found[found.evidence.topk(min(len(found), 64)).indices]
+    found = Detector(both).refit(audio, missing, found)
+    worth = add_at(audio.new_zeros(2 * n_kinds), found.kind, (found.evidence - FAINT).clamp(min=0)).view(2, n_kinds)
+    lead = worth[0] - worth[1]
+    # A kind that is seldom heard keeps the polarity of the others.
+    sign = torch.where(torch.where(lead.abs() > 0.1 * worth.sum(), lead, lead.sum()) < 0, -1.0, 1.0)
+    signed = replace(templates, waves=templates.waves * sign[:, None, None])
+    return first_look(Detector(signed, sensitivity=sensitivity), audio, missing)
+
+
+def settle(finding: Finding, audio: Tensor, missing: Tensor | None, rounds: int = ROUNDS) -> Finding:
+    """Alternate between adapting the templates and refitting the pulses, until little changes."""
+    detector, pulses = finding.detector, finding.pulses
+    rate = detector.templates.rate
+    for _ in range(rounds):
+        old = detector.templates
+        longest = max(old.length, round(min(LONGEST_S, detector.rhythm.period or LONGEST_S) * rate) + old.lead)
+        length = min(longest, old.lead + max(2 * old.reach(0.99), old.reach(0.999) + round(ROOM_S * rate)))
+        new = adaptation.adapted(old, audio, missing, pulses, length)
+        common = max(old.length, new.length)
+        change = (new.sized(common).waves - old.sized(common).waves).norm() / old.waves.norm()
+        detector = replace(detector, templates=new)
+        pulses = detector.refined(audio, missing, pulses)
+        if change < 0.01:
+            break
+    return Finding(detector.learned_from(pulses, audio.shape[-1]), pulses)
+
+
+def with_more_kinds(finding: Finding, audio: Tensor, missing: Tensor | None) -> Finding:
+    """Split kinds for as long as that explains the pulses clearly better."""
+    kind = 0
+    while kind < len(finding.detector.templates.names) < MOST_KINDS:
+        if (finding.pulses.kind == kind).sum() >= 12:
+            templates, pulses = adaptation.split(finding.detector.templates, audio, missing, finding.pulses, kind)
+            trial = settle(Finding(Detector(templates, rhythm=finding.detector.rhythm), pulses), audio, missing, 4)
+            counts = trial.pulses.kind.bincount(minlength=len(templates.names))
+            gained = (trial.worth - finding.worth) / max(1, int(counts[kind] + counts[-1]))
+            waves = trial.detector.templates.waves
+            distinct = compare(waves[:, waves[kind].norm(dim=1).argmax()], templates.lead)[0][-1, :-1].max() < 0.985
+            if (
+                distinct
+                and gained > max(6, 0.06 * finding.detector.usual_evidence)
+                and min(counts[kind], counts[-1]) >= 3
+            ):
+                finding = Finding(replace(trial.detector, sensitivity=finding.detector.sensitivity), trial.pulses)
+                continue
+        kind += 1
+    return finding
+
+
+def learn(finding: Finding, audio: Tensor, missing: Tensor | None, *, cluster: bool) -> Finding:
+    """From a first look, reach templates, gains and a rhythm that fit the whole sample."""
+    for last in (False, True):
+        if len(finding.pulses) > MOST_PULSES:
+            # Neighbours must stay together, so the bound is kept by dropping the end of the sample.
+            length = int(finding.pulses.time[MOST_PULSES])
+            audio, missing = audio[:, :length], None if missing is None else missing[:, :length]
+            finding = replace(finding, pulses=finding.pulses[:MOST_PULSES])
+        before = finding.detector.templates
+        finding = settle(finding, audio, missing)
+        if cluster:
+            finding = with_more_kinds(finding, audio, missing)
+        after = finding.detector.templates
+        if (
+            last
+            or not cluster
+            and torch.allclose(
+                after.sized(before.length).waves, before.waves, atol=0.01 * float(before.waves.abs().max())
+            )
+        ):
+            break
+        finding = replace(finding, pulses=finding.detector.find(audio, missing))
+    return finding

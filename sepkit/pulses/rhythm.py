@@ -1,0 +1,121 @@
+"""A soft, learned prior on the interval between pulses, and each candidate's odds under it."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from sepkit.framing import blur
+from sepkit.kernels import add_at, indices, ramp
+
+SHORTEST_S, LONGEST_S = 0.001, 30.0
+BIN = 0.004
+"""Width of the interval histogram's bins, in natural logarithms."""
+N_BINS = math.ceil(math.log(LONGEST_S / SHORTEST_S) / BIN)
+REACH = 10
+"""How many earlier pulses each one may follow."""
+SWEEPS = 8
+LEAST_STRAY_RATE = 0.02
+
+
+def _bins(intervals: Tensor) -> Tensor:
+    return ((intervals.clamp(min=SHORTEST_S) / SHORTEST_S).log() / BIN).long().clamp(max=N_BINS - 1)
+
+
+def _centres(like: Tensor) -> Tensor:
+    return SHORTEST_S * ((ramp(N_BINS, like) + 0.5) * BIN).exp()
+
+
+def _earlier(times: Tensor, senders: Tensor) -> tuple[Tensor, Tensor]:
+    """For each time, the nearest earlier senders, (n, REACH), and the intervals since them (0 if none)."""
+    place = torch.searchsorted(times[senders], times)[:, None] - 1 - indices(REACH, times)
+    index = senders[place.clamp(min=0)]
+    return index, (times[:, None] - times[index]) * (place >= 0)
+
+
+@dataclass(frozen=True)
+class Rhythm:
+    """Each pulse either follows an earlier one, or is a stray: the start of a burst, or one with no rhythm.
+
+    Attributes:
+        density: (N_BINS,) pulses per second expected at each interval after a pulse; None without a rhythm.
+        stray_rate: Strays per second.
+        period: The commonest interval in seconds, or 0.
+        steadiness: The share of pulses that follow another.
+    """
+
+    density: Tensor | None = None
+    stray_rate: float = LEAST_STRAY_RATE
+    period: float = 0.0
+    steadiness: float = 0.0
+
+    @classmethod
+    def of(cls, times: Tensor, duration: float) -> "Rhythm":
+        """Learn from sorted times in seconds, by expectation-maximisation over who follows whom."""
+        count = len(times)
+        strays = cls(stray_rate=max(LEAST_STRAY_RATE, count / duration))
+        if count < 5:
+            return strays
+        index, intervals = _earlier(times, indices(count, times))
+        bins, real, centres = _bins(intervals), (intervals > SHORTEST_S) & (intervals < LONGEST_S), _centres(times)
+        # Chance pairs come at the pulses' local rate, which is far above their mean rate within a burst.
+        chance = 1 / intervals[1:, 0].median().clamp(min=SHORTEST_S) / 2
+        links = real / (1 + ramp(REACH, times)).square()
+        for _ in range(8):
+            counts = blur(add_at(torch.zeros_like(centres), bins.flatten(), links.flatten()), 4)
+            # A link gets no support from itself, so chance intervals die out.
+            links = (
+                real
+                * 0.7 ** ramp(REACH, times)
+                * (counts[bins] - links * 0.273).clamp(min=0)
+                / (count * BIN * centres[bins])
+            )
+            links = links / (links.sum(1, keepdim=True) + chance)
+            links = links / add_at(torch.zeros_like(times), index.flatten(), links.flatten())[index].clamp(min=1)
+        steadiness = float(links.sum()) / count
+        if steadiness < 0.4:
+            return strays
+        counts = add_at(torch.zeros_like(centres), bins.flatten(), links.flatten())
+        counts = 0.7 * blur(counts, 4) + 0.3 * blur(counts, 100)
+        period = float(centres[(counts / centres).argmax()])
+        for beats, share in ((2, 0.1), (3, 0.03)):
+            counts = counts + share * counts.roll(round(math.log(beats) / BIN)) * (centres > beats * SHORTEST_S)
+        stray_rate = max(
+            LEAST_STRAY_RATE, min(1 - steadiness, float((links.sum(1) < 0.3).sum()) / count) * count / duration / 2
+        )
+        return cls(counts / (count * BIN * centres), stray_rate, period, steadiness)
+
+    def log_odds(self, times: Tensor, support: Tensor) -> Tensor:
+        """Log odds that each candidate is a pulse.
+
+        Args:
+            times: Sorted, in seconds.
+            support: Log odds where one pulse per second is expected.
+        """
+        rate = torch.full_like(times, self.stray_rate)
+        if self.density is not None and len(times):
+            before = self._expected(self.density, times, support)
+            after = self._expected(self.density, -times.flip(0), support.flip(0)).flip(0)
+            rate = rate + before + after + 5 * (before * after).sqrt()
+        return support + rate.log().to(support)
+
+    def _expected(self, density: Tensor, times: Tensor, support: Tensor) -> Tensor:
+        """The rate that earlier candidates predict at each time, by belief propagation along the chain.
+
+        All candidates are updated at once, so belief travels one link in each sweep.
+        """
+        odds, rate = support.double().clamp(max=40).exp(), torch.zeros_like(times)
+        for _ in range(SWEEPS):
+            belief = 1 - 1 / (1 + odds * (self.stray_rate + rate))
+            senders = (belief > 0.003).nonzero()[:, 0]
+            if not len(senders):
+                break
+            index, intervals = _earlier(times, senders)
+            offered = density[_bins(intervals)] * (intervals > SHORTEST_S)
+            # A pulse has one successor on each beat: rival claims to it weaken what it offers to each.
+            beat = 4 * index + (intervals / self.period).round().long().clamp(max=3)
+            claims = (offered * odds[:, None]).clamp(max=1e9)
+            rivals = add_at(times.new_zeros(4 * len(times)), beat.flatten(), claims.flatten())[beat] - claims
+            rate = (belief[index] * offered / (1 + rivals.clamp(min=0))).sum(1)
+        return rate

@@ -1,0 +1,1 @@
+"""What people look at: scores, TensorBoard and the HTML pages."""

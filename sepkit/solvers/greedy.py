@@ -1,0 +1,88 @@
+"""Orthogonal matching pursuit, and least squares on a chosen support."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from sepkit.errors import require
+from sepkit.kernels import chunk_rows, inner, tiny
+from sepkit.solvers.layout import Layout
+from sepkit.solvers.result import SparseCode
+
+
+@torch.no_grad()
+def omp(frames: Tensor, atoms: Tensor, *, n_nonzero: int) -> SparseCode:
+    """Approximate each frame by greedily chosen atoms (Pati et al. 1993), on the Gram matrix.
+
+    Atoms are compared at norm 1. A frame stops early once no atom can improve it.
+
+    Args:
+        frames: (..., n_frames, frame_size) signals, each coded on its own.
+        atoms: (..., n_atoms, frame_size) dictionary, one atom per row. Leading axes broadcast.
+        n_nonzero: Most atoms that one frame may use.
+    """
+    layout = Layout.of(frames, atoms)
+    n_groups, n_atoms, size = layout.atoms.shape
+    require(1 <= n_nonzero <= n_atoms, f"n_nonzero is {n_nonzero}, but must be from 1 to the {n_atoms} atoms")
+    norms = layout.atoms.norm(dim=-1, keepdim=True).clamp(min=tiny(layout.atoms))
+    directions = layout.atoms / norms
+    gram = directions @ directions.mT
+    codes = layout.frames.new_zeros(*layout.frames.shape[:2], n_atoms)
+    step = max(1, chunk_rows(n_atoms, codes) // max(n_groups, 1))
+    counts = []
+    for part, out in zip(layout.frames.split(step, 1), codes.split(step, 1), strict=True):
+        support, values = _pursue(inner(part, directions), gram, min(n_nonzero, size))
+        out.scatter_add_(-1, support, values).div_(norms.mT)
+        counts.append((values != 0).sum(-1))
+    used = torch.cat(counts, 1)
+    return layout.result(SparseCode(codes, torch.ones_like(used, dtype=torch.bool), used))
+
+
+def _pursue(pull: Tensor, gram: Tensor, n_steps: int) -> tuple[Tensor, Tensor]:
+    """Support and values, each (n_groups, n_frames, n_steps), by growing an inverse Cholesky factor."""
+    n_groups, n_frames, n_atoms = pull.shape
+    shape, eps = (n_groups, n_frames, n_steps), torch.finfo(pull.dtype).eps
+    base = (n_atoms * torch.arange(n_groups, device=pull.device)).repeat_interleave(n_frames)
+    pull, gram = pull.flatten(0, 1), gram.flatten(0, 1)
+    # Frames lie along the last axis, so that the small triangular products vectorise across them.
+    rows = base.repeat(n_steps, 1)
+    values, inverse = pull.new_zeros(n_steps, len(pull)), pull.new_zeros(n_steps, n_steps, len(pull))
+    left = pull
+    for k in range(n_steps):
+        strength, chosen = left.abs().max(-1)
+        if k == 0:
+            floor = 16 * eps * strength
+        rows[k] += chosen
+        known = inverse[:k, :k]
+        within = (known * gram.flatten()[rows[:k] * n_atoms + chosen]).sum(1)
+        novel = 1 - within.square().sum(0)
+        scale = torch.where((novel > 16 * eps) & (strength > floor), novel.rsqrt(), 0)
+        inverse[k, :k], inverse[k, k] = (known * within[:, None]).sum(0) * -scale, scale
+        values.addcmul_(inverse[k], scale * left.gather(-1, chosen[:, None])[:, 0])
+        if k < n_steps - 1:
+            weights = -values[: k + 1].T.contiguous()
+            left = functional.embedding_bag(rows[: k + 1].T, gram, mode="sum", per_sample_weights=weights).add_(pull)
+    return (rows - base).T.reshape(shape), values.T.reshape(shape)
+
+
+def debias(frames: Tensor, atoms: Tensor, codes: Tensor, *, penalty: Tensor | float = 0.0) -> Tensor:
+    """Refit the non-zero codes by least squares, undoing the lasso's shrinkage. Differentiable.
+
+    Minimises ½‖frame − c @ atoms‖² + (penalty · sign(codes)) · c over the support of `codes`. Repeated
+    atoms share their value. With the lasso's own penalty, the result is the lasso's solution again.
+    """
+    layout = Layout.of(frames, atoms)
+    dtype, atoms = layout.frames.dtype, layout.atoms.double()
+    signs = layout.fold(codes, "codes").detach().sign()
+    pull = layout.frames.double() @ atoms.mT - layout.fold(penalty, "penalty") * signs
+    width = max(1, int((signs != 0).sum(-1).max())) if signs.numel() else 1
+    support = (signs == 0).argsort(dim=-1, stable=True)[..., :width]
+    gram, group = atoms @ atoms.mT, torch.arange(len(atoms), device=atoms.device)[:, None, None, None]
+    step, parts = chunk_rows(width * width, atoms), []
+    for index, sign, target in zip(support.split(step, 1), signs.split(step, 1), pull.split(step, 1), strict=True):
+        used = sign.gather(-1, index).abs()
+        system = gram[group, index[..., :, None], index[..., None, :]] * used[..., :, None] * used[..., None, :]
+        ridge = 1e-12 * system.diagonal(dim1=-2, dim2=-1) + (1 - used) + tiny(system)
+        values = torch.linalg.solve(system + ridge.diag_embed(), (target.gather(-1, index) * used)[..., None])
+        parts.append(torch.zeros_like(target).scatter(-1, index, values[..., 0]))
+    return layout.unfold(torch.cat(parts, 1).to(dtype))

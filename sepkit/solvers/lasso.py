@@ -1,0 +1,58 @@
+"""The entry point for ℓ1-penalised coding, and the choice between its solvers."""
+
+from functools import partial
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from sepkit.errors import InputError
+from sepkit.solvers.admm import admm
+from sepkit.solvers.bounded import within_bound
+from sepkit.solvers.problem import Problem
+from sepkit.solvers.result import SparseCode
+
+
+class Coder(Protocol):
+    """What the methods and the learner need of `lasso`, `ista` or `fista`."""
+
+    def __call__(
+        self, frames: Tensor, atoms: Tensor, *, penalty: Tensor | float, initial: Tensor | None = ..., tol: float = ...
+    ) -> SparseCode: ...
+
+
+@torch.no_grad()
+def lasso(
+    frames: Tensor,
+    atoms: Tensor,
+    *,
+    penalty: Tensor | float | None = None,
+    bound: Tensor | float | None = None,
+    shared_bound: bool = False,
+    initial: Tensor | None = None,
+    nonnegative: bool = False,
+    tol: float = 1e-3,
+    max_iter: int = 10_000,
+) -> SparseCode:
+    """Minimise ½‖frame − codes @ atoms‖² + ‖penalty · codes‖₁ for each frame, by the fastest solver.
+
+    Args:
+        frames: (..., n_frames, frame_size) signals, each coded on its own.
+        atoms: (..., n_atoms, frame_size) dictionary, one atom per row. Leading axes broadcast.
+        penalty: A number, or a tensor that broadcasts against the codes: (n_atoms,) gives one per
+            atom, and (n_frames, 1) one per frame.
+        bound: Instead of a penalty, keep each frame's ‖codes‖₁ within this.
+        shared_bound: The bound holds for all of a dictionary's frames together, as in eqs. 5 and 6 of the
+            semi-blind MCA paper.
+        initial: Codes to start from.
+        nonnegative: Allow no code below zero.
+        tol: A frame stops when its objective is estimated to be within this share of the optimum, and its
+            duality gap proves it within 1 to 10 times that: 1 for up to 5 active atoms, 10 from 50 on.
+        max_iter: Most steps for a frame.
+    """
+    if bound is not None and penalty is None:
+        solve = partial(lasso, nonnegative=nonnegative, max_iter=max_iter)
+        return within_bound(solve, frames, atoms, bound, shared=shared_bound, tol=tol)
+    if penalty is None or bound is not None:
+        raise InputError("give lasso either a penalty or a bound")
+    return admm(Problem.of(frames, atoms, penalty, initial, nonnegative, tol), max_iter)

@@ -1,0 +1,109 @@
+"""The lasso problem as its solvers see it: normalised frames, the shrinkage and the duality gap."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from sepkit.errors import require
+from sepkit.kernels import dot, inner, tiny
+from sepkit.solvers.gram import Gram
+from sepkit.solvers.layout import Layout
+from sepkit.solvers.result import SparseCode
+from sepkit.solvers.rounds import Advance, State, run_rounds, take
+
+
+@dataclass(frozen=True)
+class Problem:
+    """min ½‖frame − codes @ atoms‖² + ‖penalty · codes‖₁ for each frame.
+
+    Frames are divided by their peak, so nothing here depends on their level. A solver's state holds,
+    per frame, `pull` (frame @ atoms.mT), `energy` (‖frame‖²), `penalty` and `peak` (max |pull|).
+    """
+
+    layout: Layout
+    gram: Gram
+    penalty: Tensor
+    initial: Tensor | None
+    nonnegative: bool
+    tol: float
+    dtype: torch.dtype
+
+    @classmethod
+    def of(
+        cls,
+        frames: Tensor,
+        atoms: Tensor,
+        penalty: Tensor | float,
+        initial: Tensor | None,
+        nonnegative: bool,
+        tol: float,
+    ) -> "Problem":
+        layout = Layout.of(frames, atoms)
+        penalty = layout.fold(penalty, "penalty")
+        require((penalty >= 0).all(), "penalty must not be negative")
+        require(tol >= 0, f"tol is {tol}, but must not be negative")
+        dtype = layout.frames.dtype
+        level = layout.frames.norm(dim=-1) * layout.atoms.norm(dim=-1).amax(-1, keepdim=True)
+        if (penalty.amin(-1) * max(tol, 1e-12) < 1.5 * torch.finfo(dtype).eps * level).any():
+            # Under so light a penalty, rounding in float32 would be larger than the tolerance.
+            layout, penalty = (
+                replace(layout, frames=layout.frames.double(), atoms=layout.atoms.double()),
+                penalty.double(),
+            )
+        if initial is not None:
+            initial = layout.fold(initial, "initial").expand(-1, -1, layout.atoms.shape[1])
+        return cls(layout, Gram.of(layout.atoms), penalty, initial, nonnegative, tol, dtype)
+
+    def magnitude(self, pull: Tensor) -> Tensor:
+        """How hard each atom is pulled in a direction that its code may take."""
+        return pull.clamp(min=0) if self.nonnegative else pull.abs()
+
+    def excess(self, values: Tensor, threshold: Tensor, out: Tensor | None = None) -> Tensor:
+        """What soft thresholding takes away from `values`."""
+        capped = torch.minimum(values, threshold, out=out)
+        return capped if self.nonnegative else torch.maximum(capped, -threshold, out=capped)
+
+    def bounds(self, state: State, codes: Tensor, probe: Tensor, probe_pull: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The duality gap of `codes`, the dual objective, and ½‖(probe − codes) @ atoms‖².
+
+        The dual point is the residual of `probe`, scaled until feasible; `probe_pull` is that residual's
+        correlation with the atoms. The gap is summed from small terms, so that float32 can resolve it,
+        and leaves out what rounding alone explains.
+        """
+        penalty, rounding = state["penalty"], torch.finfo(codes.dtype).eps
+        allowed = penalty + rounding * state["peak"]
+        scale = 1 / self.magnitude(probe_pull).div_(allowed).amax(-1, keepdim=True).clamp_(min=1)
+        on_probe, on_codes = dot(probe_pull, probe), dot(probe_pull, codes)
+        overlap = state["energy"] - dot(state["pull"], probe)
+        misfit = (overlap - on_probe).clamp_(min=0)
+        apart = torch.zeros_like(misfit) if probe is codes else self.gram.energy(probe - codes) / 2
+        gap = apart + (1 - scale) * ((1 - scale) * misfit / 2 + on_probe - on_codes)
+        gap += codes.abs().mul_(penalty).sum(-1, keepdim=True) - scale * on_codes - rounding * state["energy"]
+        return gap, (scale * (overlap - scale * misfit / 2)).clamp_(min=0), apart
+
+    def solve(
+        self, prepare: Callable[[State, Tensor | None], State], advance: Advance, *, max_iter: int, stride: int
+    ) -> SparseCode:
+        """Run a solver, whose `prepare` adds its own variables to the state, given any warm start."""
+        frames, atoms = self.layout.frames, self.layout.atoms
+        level = frames.abs().amax(-1, keepdim=True)
+        level = torch.where(level > 0, level, 1)
+        # Zero is optimal wherever no atom is pulled harder than its penalty.
+        answers = inner(frames, atoms).contiguous()
+        pending = (answers if self.nonnegative else answers.abs_()).sub_(self.penalty).amax(-1) > 0
+
+        def start(rows: Tensor) -> State:
+            own_level = take(level, rows)
+            own = take(frames, rows) / own_level
+            state = {
+                "pull": inner(own, atoms),
+                "penalty": take(self.penalty, rows) / own_level,
+                "energy": dot(own, own),
+            }
+            state["peak"] = state["pull"].abs().amax(-1, keepdim=True).clamp_(min=tiny(own))
+            return state | prepare(state, None if self.initial is None else take(self.initial, rows) / own_level)
+
+        result = run_rounds(start, advance, answers.zero_(), pending, max_iter=max_iter, stride=stride)
+        return self.layout.result(replace(result, codes=result.codes.mul_(level).to(self.dtype)))

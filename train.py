@@ -1,0 +1,4 @@
+from sepkit.cli.train import main
+
+if __name__ == "__main__":
+    main()
