@@ -162,7 +162,9 @@ def count_workers(items: list[Item], device: torch.device) -> tuple[int, int]:
     n_gpus = torch.cuda.device_count() if device.type == "cuda" and device.index is None else 1
     most = 2 * n_gpus if device.type == "cuda" else torch.get_num_threads()
     work = sum(1 + item.path.stat().st_size // (4 * SHORT_FILE) for item in items if item.path.exists())
-    return max(1, min(most, len(items), work // 6, psutil.virtual_memory().available // MEMORY_PER_WORKER)), n_gpus
+    return max(
+        1, min(most, len(items), max(n_gpus, work // 6), psutil.virtual_memory().available // MEMORY_PER_WORKER)
+    ), n_gpus
 
 
 def run_batch(

@@ -178,5 +178,5 @@ def _provenance(device: torch.device, fit_s: float, total_s: float) -> dict[str,
         "created": datetime.now(UTC).isoformat(timespec="seconds"),
         "versions": versions | {"libsndfile": soundfile.__libsndfile_version__},
         "device": f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else "cpu",
-        "timing": {"fit_s": fit_s, "total_s": total_s},
+        "timing": {"fit_s": fit_s, "total_s": total_s, "threads": torch.get_num_threads()},
     }

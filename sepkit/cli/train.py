@@ -156,7 +156,7 @@ def train_templates(run: Run) -> Verdict:
 def finetune(run: Run) -> Verdict:
     config, inputs, device = run.config, paths(run.config["input"]), choose_device(run.config["device"])
     (named, model_files), settings = models_of(config["dictionaries"]), Finetuning(**config["finetune"])
-    counts = f"task=finetune needs two or more dictionaries and one input for each, but there are {len(named)} and {len(inputs)}"
+    counts = f"finetune needs two or more dictionaries and one input for each, not {len(named)} and {len(inputs)}"
     require(2 <= len(named) == len(inputs), counts)
     mixing = mixing_of(config["mixing"] or [[1.0] * len(named)])
     assert mixing is not None

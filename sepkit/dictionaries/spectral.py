@@ -70,7 +70,9 @@ def out_of_context(stacked: Tensor) -> Tensor:
     """Average the estimates that (..., n_frames, len(CONTEXT), n_bands) holds of each frame."""
     reach, count = max(CONTEXT), stacked.shape[-3]
     padded = functional.pad(stacked, (0, 0, 0, 0, reach, reach))
-    return sum(padded[..., reach - offset :, k, :][..., :count, :] for k, offset in enumerate(CONTEXT)) / len(CONTEXT)
+    return torch.stack([padded[..., reach - offset :, k, :][..., :count, :] for k, offset in enumerate(CONTEXT)]).mean(
+        0
+    )
 
 
 def moments(audio: Tensor, bands: Bands) -> Tensor:

@@ -95,9 +95,7 @@ def open_audio(path: Path, device: torch.device | str = "cpu", track: int = 0) -
                 for line in sound.extra_info.splitlines()
                 if line.lstrip().startswith(("data", "SSND", "Data"))
             ):
-                warnings.append(
-                    "the file's length does not match its header, as when a recording is cut off; what it holds was read"
-                )
+                warnings.append("the file is cut off, or its header is wrong; what it holds was read")
         require(sound.frames, "the file holds no samples")
         lock = threading.Lock()
 
@@ -115,7 +113,7 @@ def open_audio(path: Path, device: torch.device | str = "cpu", track: int = 0) -
 
 def _spooled(stack: ExitStack, chunks: Generator[tuple[np.ndarray, int]]) -> soundfile.SoundFile:
     stack.callback(chunks.close)
-    spool: IO[bytes] = stack.enter_context(tempfile.TemporaryFile())
+    spool: IO[bytes] = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
     layout = None
     for samples, rate in chunks:
         spool.write(np.ascontiguousarray(samples, "<f4").data)
@@ -130,7 +128,8 @@ def _spooled(stack: ExitStack, chunks: Generator[tuple[np.ndarray, int]]) -> sou
 
 
 def _from_codec(sound: soundfile.SoundFile, warnings: list[str]) -> Generator[tuple[np.ndarray, int]]:
-    count = 0
+    # soundfile seeks after each read if it can, and every seek makes the MP3 decoder drop samples.
+    count, sound.seekable = 0, lambda: False
     try:
         while len(samples := sound.read(CHUNK, "float32", always_2d=True)):
             count += len(samples)
@@ -181,9 +180,7 @@ def _from_container(path: Path, track: int, warnings: list[str]) -> Generator[tu
                 else (container.duration or 0) / av.time_base
             )
             if rate and count / rate < 0.9 * promised - 0.2:
-                warnings.append(
-                    f"the track ends at {count / rate:.1f} s of the {promised:.1f} s that the file declares; what it holds was read"
-                )
+                warnings.append(f"the track ends at {count / rate:.1f} s of {promised:.1f} s; what it holds was read")
     except InputError:
         raise
     except (av.FFmpegError, ValueError) as error:

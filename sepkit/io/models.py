@@ -46,7 +46,7 @@ def opened(path: Path, kind: str) -> Iterator[tuple[dict[str, Tensor], dict[str,
             with safe_open(path, "pt") as file:
                 require("sepkit" in (file.metadata() or {}), "is not a model file from sepkit")
                 facts = json.loads(file.metadata()["sepkit"])
-                newer = f"has format version {facts['format_version']}, and this sepkit reads up to {FORMAT_VERSION}: upgrade sepkit"
+                newer = f"has format version {facts['format_version']}, which is newer than this sepkit: upgrade it"
                 require(facts["format_version"] <= FORMAT_VERSION, newer)
                 require(facts["kind"] == kind, f"is a {facts['kind']} file, but a {kind} file is needed here")
                 tensors = {name: file.get_tensor(name) for name in file.offset_keys()}
@@ -72,7 +72,7 @@ def load_model(path: Path) -> SourceModel:
 
 
 def save_templates(readings: list[Reading], path: Path, **facts: Any) -> None:
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for k, reading in enumerate(readings):
         pulses = reading.pulses
         own = {

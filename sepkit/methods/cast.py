@@ -71,7 +71,7 @@ class Cast:
             if len(sample) == 1
             else "the input's channels are identical but for their level"
         )
-        needs = f"{cause}, so only dictionaries can tell its sources apart: train one for each source (or all but one), and give them as dictionaries"
+        needs = f"{cause}, so its sources need dictionaries: train one for each, or for all but one"
         require(mixing.rank > 1 or len(models) >= count - 1 or not sample.any(), needs)
         misfit = directions.misfit(matrix) if directions else 0.0
         if one_channel and len(sample) > 1:

@@ -51,7 +51,7 @@ class Framing:
 
     def cutter(self, recording: Recording, given: Given) -> "Cutter":
         rate, size = recording.rate, max(8, round(self.frame_s * recording.rate))
-        limit = f"method.frame_s gives {size * recording.n_channels} samples over all channels, and the limit is {LARGEST_FRAME}"
+        limit = f"method.frame_s gives over {LARGEST_FRAME} samples in all channels together, which is the limit"
         require(size * recording.n_channels <= LARGEST_FRAME, limit)
         if self.grid:
             sources = Sources((), together([x.templates for x in given.examples]) if given.examples else None, rate)

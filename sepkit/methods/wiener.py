@@ -1,6 +1,7 @@
 """The default method for many sources: spectral source models and the multichannel Wiener filter."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 
 from torch import Tensor
 
@@ -60,9 +61,7 @@ class FittedWiener:
     def apply(self, audio: Tensor) -> Parts:
         scaled, level = self.cast.prepared(audio)
         found = list(self.unmixer.stages(scaled, passes=self.method.passes, steps=self.method.coding_steps))
-        changes = [
-            float(((new - old).norm() / new.norm()).nan_to_num(0)) for old, new in zip(found, found[1:], strict=False)
-        ]
+        changes = [float(((new - old).norm() / new.norm()).nan_to_num(0)) for old, new in pairwise(found)]
         return self.cast.parts(
             audio, {f"pass {k}": sources * level for k, sources in enumerate(found)}, {"change": changes}
         )

@@ -25,7 +25,7 @@ def weighted_misfits(fitter: Fitter, audio: Tensor, missing: Tensor | None, puls
         Each pulse's residual spectrum, aligned so that its template starts at `fitter.shift` and multiplied
         by gain and background precision; and gain² times that precision.
     """
-    residual = audio - fitter.templates.render(pulses, audio.shape[-1])
+    residual = fitter.templates.residual(audio, pulses)
     pull = fitter.spectra.new_zeros(len(pulses), *fitter.spectra.shape[1:])
     weight = torch.zeros_like(pull.real)
     for rows, segments in fitter.batches(residual, missing, pulses, False):

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from sepkit.kernels import add_at, indices, ramp
 from sepkit.pulses.events import burst_numbers
+from sepkit.pulses.examples import compare
 from sepkit.pulses.fitting import Fitter
 from sepkit.pulses.levels import GainPrior, around, expected_times, pooled, student, with_neighbours_kinds
 from sepkit.pulses.rhythm import Rhythm
@@ -30,12 +31,17 @@ def chance_rate(evidence: Tensor) -> Tensor:
     return torch.logaddexp(-above / 1.5 - 1, -above / 4.5 - 1.2)
 
 
-def strongest(pulses: Pulses, score: Tensor, radius: float) -> Tensor:
-    """Which of the sorted pulses outscore their neighbours within `radius` samples."""
+def strongest(pulses: Pulses, score: Tensor, radius: float, unlike: Tensor | None = None) -> Tensor:
+    """Which of the sorted pulses outscore their neighbours within `radius` samples.
+
+    Clear pulses of kinds that are marked `unlike`, (n_kinds, n_kinds), may coincide.
+    """
     if not len(pulses):
         return score > 0
     score = score.double() + 1e-9 * indices(len(score), score)
     near = (around(pulses.time, math.inf) - pulses.time[:, None]).abs() < radius
+    if unlike is not None:
+        near &= ~(unlike[pulses.kind[:, None], around(pulses.kind, 0)] & (pulses.evidence[:, None] > CLEAR))
     return score >= around(score, -math.inf).masked_fill(~near, -math.inf).amax(1)
 
 
@@ -67,6 +73,11 @@ class Detector:
         """Samples within which two candidates are taken for one pulse."""
         width = max(0.002 * self.templates.rate, self.templates.reach(0.9))
         return max(4, round(min(width, 0.6 * self.rhythm.period * self.templates.rate or width)))
+
+    @cached_property
+    def unlike(self) -> Tensor:
+        waves = self.templates.waves
+        return compare(waves[:, waves.norm(dim=(0, 2)).argmax()], self.width)[0] < 0.4
 
     def learned_from(self, pulses: Pulses, length: int) -> "Detector":
         rate, usual = self.templates.rate, float(pulses.evidence.median()) if len(pulses) else CLEAR
@@ -127,7 +138,7 @@ class Detector:
     def accepted(self, pulses: Pulses) -> Pulses:
         """Those of the sorted candidates that are likelier than not to be pulses, with their confidence."""
         gain_odds = self.gains.log_odds(pulses.gain, pulses.gain_variance, pulses.kind)
-        alone = strongest(pulses, pulses.evidence + gain_odds, self.width)
+        alone = strongest(pulses, pulses.evidence + gain_odds, self.width, self.unlike)
         pulses, evidence = pulses[alone], pulses.evidence[alone].clamp(min=1)
         # Under a loud background, little evidence is just what a true pulse would give.
         usual = torch.full_like(evidence, self.usual_evidence)
@@ -138,13 +149,12 @@ class Detector:
         odds = self.rhythm.log_odds(pulses.time / self.templates.rate, support)
         return replace(pulses, confidence=odds.sigmoid())[odds > 0]
 
-    def residual(self, audio: Tensor, pulses: Pulses) -> Tensor:
-        return audio - self.templates.render(pulses, audio.shape[-1])
-
     def refined(self, audio: Tensor, missing: Tensor | None, pulses: Pulses) -> Pulses:
         """Refit each pulse with the others taken out."""
         expected = expected_times(pulses) if len(pulses) else None
-        return self.refit(self.residual(audio, pulses), missing, pulses, removed=True, expected=expected).in_order()
+        return self.refit(
+            self.templates.residual(audio, pulses), missing, pulses, removed=True, expected=expected
+        ).in_order()
 
     def find(self, audio: Tensor, missing: Tensor | None) -> Pulses:
         """The pulses in (n_channels, length) audio, in order of time."""
@@ -153,7 +163,7 @@ class Detector:
             return pulses
         pulses = self.refined(audio, missing, pulses)
         # With the clear pulses gone, the background model no longer hides the faint and overlapped ones.
-        residual = self.residual(audio, pulses)
+        residual = self.templates.residual(audio, pulses)
         faint = [self.candidates(residual, missing), self.on_the_beat(residual, missing, pulses)]
         pulses = self.accepted(Pulses.joined([pulses, *faint]).in_order())
         pulses = self.in_credible_bursts(self.accepted(self.refined(audio, missing, pulses)))
@@ -168,7 +178,7 @@ class Detector:
             return pulses
         gains = GainPrior.of(pulses, len(self.templates.names), least_spread=0.02)
         closer = replace(self, gains=gains, fine=True).refit(
-            self.residual(audio, pulses), missing, pulses[doubtful], removed=True, search=False
+            self.templates.residual(audio, pulses), missing, pulses[doubtful], removed=True, search=False
         )
         return Pulses.joined([pulses[~doubtful], replace(closer, evidence=pulses.evidence[doubtful])]).in_order()
 

@@ -19,6 +19,8 @@ N_BANDS = 28
 LOWEST_HZ = 60.0
 LONGEST_CYCLE_S = 0.4
 FRAME_S = 0.012
+FLOOR = 0.03
+"""Of a band's mean power. A clean example decays far below what any recording lets through."""
 STEEPNESS = 14.0
 """Log odds per unit of score."""
 CHANCE_SCORE = 0.4
@@ -37,7 +39,7 @@ def band_powers(audio: Tensor, rate: int) -> tuple[Tensor, int]:
 
 
 def loudness(powers: Tensor) -> Tensor:
-    return (powers + 1e-3 * powers.mean(1, keepdim=True) + 1e-7 * powers.mean() + tiny(powers)).log()
+    return (powers + FLOOR * powers.mean(1, keepdim=True) + 1e-7 * powers.mean() + tiny(powers)).log()
 
 
 @dataclass(frozen=True)
@@ -121,7 +123,9 @@ class EnvelopeDetector:
         powers, hop = band_powers(audio, self.rate)
         scores = self.scores(powers)
         score, kind = scores.max(0)
-        place = (peaks(score, max(2, self.shapes.shape[-1] // 4)) & (score > 0.1)).nonzero()[:, 0]
+        place = (
+            peaks(score, max(2, self.shapes.shape[-1] * (3 if self.rhythm.period else 1) // 5)) & (score > 0.1)
+        ).nonzero()[:, 0]
         place = place[place * hop < len(audio)]
         fraction, top = summit(*(score[(place + step).clamp(0, len(score) - 1)] for step in (-1, 0, 1)))
         pulses = replace(Pulses.at((place + fraction.double()) * hop, kind[place], torch.ones_like(top)), evidence=top)
@@ -148,7 +152,8 @@ class EnvelopeDetector:
         gaps = pulses.time.diff() / pulses.time.diff().median()
         # Tick and tock may be unevenly spaced, so a gap may also match the last but one.
         on_time = ((gaps - gaps.round()).abs() < 0.08) | ((gaps / gaps.roll(2) - 1).abs() < 0.03)
-        if on_time.float().mean() > 0.65 and len(pulses) >= 5:
+        steady = on_time.float().mean() > 0.65 or Rhythm.of(pulses.time / self.rate, 1).steadiness > 0.65
+        if steady and len(pulses) >= 5:
             return score > 0.62 or (score > 0.45 and wander < 0.25)
         return score > (0.9 if self.rhythm.period else 0.8) and wander < 0.5
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import NamedTuple, overload
 
 import numpy as np
@@ -104,10 +105,7 @@ class Events(Sequence[Event]):
             edges = np.append(times, times[-1] + interval)
             seconds = np.bincount(kinds, np.diff(edges), len(self.names)).tolist()
             turns = [0, *(np.flatnonzero(np.diff(kinds)) + 1), len(rows)]
-            runs = [
-                Span(float(edges[a]), float(edges[b]), self.names[kinds[a]])
-                for a, b in zip(turns, turns[1:], strict=False)
-            ]
+            runs = [Span(float(edges[a]), float(edges[b]), self.names[kinds[a]]) for a, b in pairwise(turns)]
             rate_hz = 1 / interval if interval else 0.0
             yield Burst(
                 float(times[0]),

@@ -127,7 +127,7 @@ def _read(name: str, audio: Tensor, rate: int) -> Reading:
     so_far = (levels - 2 * levels.quantile(0.2)).clamp(min=0).cumsum(0)
     active = int(((so_far > 0.02 * so_far[-1]) & (so_far < 0.98 * so_far[-1])).sum())
     period = period_of(levels**0.3, round(SHORTEST_PERIOD_S / CELL_S))
-    brief = active * CELL_S <= LONGEST_S and so_far[-1] > 0.5 * levels.sum() or len(audio) <= LONGEST_S * rate
+    brief = (active * CELL_S <= LONGEST_S and so_far[-1] > 0.5 * levels.sum()) or len(audio) <= LONGEST_S * rate
     if not brief or (period and active >= 4 * period):
         marks = _marks(levels, period) * cell
         if len(marks) > 1:
@@ -193,8 +193,11 @@ def _stretch(name: str, audio: Tensor, rate: int, marks: Tensor, period: int) ->
         errors = random_signs(count, audio) @ (group - gain[own, None] * mean) / max(count - 1, 1)
         sure = significant_part(mean, errors / 2, Frames.lasting(max(0.004, cycle / rate / 12), rate))
         waves.append(functional.pad(sure if sure.norm() > 0.3 * mean.norm() else mean, (lead - margin, 0)))
-    templates = Templates(torch.stack(waves)[:, None], (name,) * len(waves), rate).trimmed()
-    return Reading(templates, audio, Pulses.at(time, kind, gain).in_order())
+    # Each kind's onset is then put exactly `lead` samples in.
+    late = torch.tensor([onset(wave) - lead for wave in waves], device=audio.device)
+    moved = [cut_at(wave[None], shift[None], len(wave) + lead)[0] for wave, shift in zip(waves, late, strict=True)]
+    templates = Templates(torch.stack(moved), (name,) * len(waves), rate).trimmed()
+    return Reading(templates, audio, Pulses.at(time + late[kind], kind, gain).in_order())
 
 
 def together(parts: list[Templates]) -> Templates:

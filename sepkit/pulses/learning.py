@@ -78,7 +78,7 @@ def first_look(detector: Detector, audio: Tensor, missing: Tensor | None) -> Fin
     if len(found):
         found = without_echoes(found, detector.templates)
         # The best matches are the likeliest to be the source, and set the bar for the rest.
-        bar = 0.2 * found.evidence.topk(min(len(found), 8)).values.median()
+        bar = 0.2 * found.evidence.topk(min(len(found), 4)).values.mean()
         detector = detector.learned_from(found[found.evidence > bar.clamp(max=CLEAR)], audio.shape[-1])
         found = detector.in_credible_bursts(detector.accepted(found))
     return Finding(detector.learned_from(found, audio.shape[-1]), found)
@@ -162,9 +162,8 @@ def learn(finding: Finding, audio: Tensor, missing: Tensor | None, *, cluster: b
         if cluster:
             finding = with_more_kinds(finding, audio, missing)
         after = finding.detector.templates
-        if (
-            last
-            or not cluster
+        if last or (
+            not cluster
             and torch.allclose(
                 after.sized(before.length).waves, before.waves, atol=0.01 * float(before.waves.abs().max())
             )

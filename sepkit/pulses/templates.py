@@ -126,3 +126,8 @@ class Templates:
             moved = delay((pulses.time - starts)[rows].to(pulses.gain), size) * pulses.gain[rows, None]
             parts.append(torch.fft.irfft(spectra[pulses.kind[rows]] * moved[:, None], size)[..., : self.length + 1])
         return place_at(torch.cat(parts), starts.long() - self.lead, length)
+
+    def residual(self, audio: Tensor, pulses: Pulses) -> Tensor:
+        """The audio less the pulses, and less the offset that their own mean leaves in it."""
+        left = self.render(pulses, audio.shape[-1]).neg_().add_(audio)
+        return left.sub_(left.mean(-1, keepdim=True))

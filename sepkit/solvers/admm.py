@@ -75,7 +75,7 @@ def admm(problem: Problem, max_iter: int) -> SparseCode:
         split.add_(move, alpha=RELAXATION)
         # The objective's error is at most ρ‖move‖ times the distance left, and a frame that has needed
         # many steps so far has that many more moves to go.
-        estimate = rho * move.norm(dim=-1, keepdim=True).square() * age * (0.6 + age / 80)
+        estimate = rho * move.norm(dim=-1, keepdim=True).square() * age * (0.6 + age / 50)
         gap, lower, apart = problem.bounds(state, codes, smooth, move.add_(dual).mul_(rho))
         # The gap is set by the worst of the active atoms, so it overstates more the more there are.
         slack = (codes.sign().abs_().sum(-1, keepdim=True) / 5).clamp_(1, PROOF_SLACK)

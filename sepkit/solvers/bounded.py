@@ -24,7 +24,8 @@ def within_bound(
     limit = layout.fold(bound, "bound")
     require(limit.shape[-1] == 1 and (limit >= 0).all(), "bound must be one number, or one per frame, and not negative")
     limit, high = limit.amax(axes, keepdim=True), (frames @ atoms.mT).abs().amax(axes, keepdim=True) + 1e-300
-    low, codes, spent = high * 1e-7, None, 0
+    low, codes = high * 1e-7, frames.new_zeros(*frames.shape[:2], atoms.shape[1])
+    spent = torch.zeros_like(frames[..., 0], dtype=torch.long)
     for _ in range(MOST_STEPS):
         penalty = (low * high).sqrt()
         result = solve(frames, atoms, penalty=penalty, initial=codes, tol=tol / 100)
@@ -35,6 +36,4 @@ def within_bound(
             break
         low, high = penalty.where((norm > limit) | settled, low), penalty.where((norm <= limit) | settled, high)
     codes = codes * (limit / norm).nan_to_num(0).clamp(max=1)
-    return layout.result(
-        SparseCode(codes.to(layout.frames), result.converged & settled[..., 0], torch.as_tensor(spent))
-    )
+    return layout.result(SparseCode(codes.to(layout.frames), result.converged & settled[..., 0], spent))

@@ -49,9 +49,9 @@ class Layout:
             (*lead, n_frames),
         )
 
-    def fold(self, values: Tensor | float, name: str) -> Tensor:
+    def fold(self, given: Tensor | float, name: str) -> Tensor:
         """Broadcast against the codes, as (n_groups, n_frames, 1 or n_atoms)."""
-        values = torch.atleast_1d(torch.as_tensor(values, dtype=self.frames.dtype, device=self.frames.device))
+        values = torch.atleast_1d(torch.as_tensor(given, dtype=self.frames.dtype, device=self.frames.device))
         require(values.isfinite().all(), f"{name} contains NaN or infinity")
         full, width = (*self.shape, self.atoms.shape[1]), values.shape[-1]
         try:

@@ -1,0 +1,63 @@
+import os
+from pathlib import Path
+
+import pytest
+from hydra.experimental.callback import Callback
+
+from tests.helpers import ROOT, finish, run, start, summary, table
+
+SWEEP = ("-m", "scene.seconds=1", "method=mca_identity,mca_dct", "method.grid=true", "method.first_shift=3")
+
+
+class Returns(Callback):
+    def on_job_end(self, config, job_return, **kwargs):
+        with Path("returned.txt").open("a") as file:
+            print(job_return.return_value, file=file)
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def ranked():
+    rows = table("separated/sweep.csv")
+    for row in rows:
+        assert float(row["snr_db"]) == pytest.approx(
+            summary(Path(row["output"], "example"))["scores"]["mean_snr_db"], abs=1e-3
+        )
+    return [row["method.name"] for row in rows]
+
+
+def test_a_sweep_returns_its_scores_to_hydra_and_ranks_them():
+    assert not run("separate", *SWEEP, f"+hydra.callbacks.spy._target_={__name__}.Returns")
+    assert ranked() == ["mca_dct", "mca_identity"]
+    returned = [float(line) for line in Path("returned.txt").read_text().split()]
+    assert returned[::-1] == pytest.approx([float(row["snr_db"]) for row in table("separated/sweep.csv")], abs=1e-3)
+
+
+def test_one_failing_job_fails_the_sweep_but_not_the_others(case):
+    message = run(
+        "separate", "-m", "input=absent.wav,mix.wav", "known=[known/open.wav,known/loaded.wav]", "reference=truth"
+    )
+    assert "absent.wav" in message and [bool(row["failure"]) for row in table("separated/sweep.csv")] == [False, True]
+
+
+@pytest.mark.parametrize("launcher", ["joblib", "submitit_local"])
+def test_jobs_run_through_a_launcher(launcher):
+    finish(start("separate", *SWEEP, f"hydra/launcher={launcher}"))
+    assert ranked() == ["mca_dct", "mca_identity"]
+
+
+def test_parallel_jobs_share_the_cores():
+    environment = {key: x for key, x in os.environ.items() if key != "OMP_NUM_THREADS"}
+    finish(start("separate", *SWEEP, "hydra/launcher=joblib", env=environment))
+    assert {summary(path.parent)["timing"]["threads"] for path in Path("separated").rglob("summary.json")} == {1}
+
+
+@pytest.mark.parametrize("preset", sorted(path.stem for path in (ROOT / "conf/experiment").iterdir()))
+def test_every_preset_runs(preset):
+    training = "train.py" in (ROOT / f"conf/experiment/{preset}.yaml").read_text()
+    brief = ("steps=2", "n_exemplars=20") if training else ("scene.seconds=1", "denoise=false")
+    assert not run("train" if training else "separate", f"experiment={preset}", *brief)
+    assert len(table("models/sweep.csv" if training else "separated/sweep.csv")) >= 3

@@ -1,0 +1,123 @@
+import numpy as np
+import pytest
+import torch
+
+import sepkit
+from sepkit.framing import resample
+from sepkit.methods import BasisPursuit, Wiener
+from sepkit.mixtures.filtering import Mixing
+from tests.helpers import snr, voice
+
+
+def panned(*degrees):
+    angles = torch.tensor(degrees).deg2rad()
+    return torch.stack([angles.cos(), angles.sin()])
+
+
+def three(seconds=3):
+    voices = torch.stack([voice("low", 8000, seconds), voice("high", 8000, seconds), voice("high", 8000, seconds, 7)])
+    return voices / voices.std(1, keepdim=True)
+
+
+def stacked(result):
+    return torch.stack([x for name, x in result.stems.items() if name != "residual"]).cpu()
+
+
+@pytest.mark.parametrize(("n_channels", "n_sources"), [(1, 3), (2, 3), (3, 5)])
+def test_the_filter_is_the_textbook_wiener_filter(n_channels, n_sources):
+    matrix, variances = torch.randn(n_channels, n_sources).double(), 0.1 + torch.rand(n_sources, 1, 1).double()
+    sources = torch.randn(n_sources, 1, 1, dtype=torch.complex128)
+    a, v = matrix.numpy(), np.diag(variances.flatten())
+    expected = v @ a.T @ np.linalg.solve(a @ v @ a.T, a @ sources.flatten().numpy())
+    np.testing.assert_allclose(Mixing.of(matrix).filter(sources, variances).flatten(), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(("method", "least_db"), [("wiener", 9), ("basis_pursuit", 5)])
+def test_dictionaries_separate_one_channel(talkers, method, least_db, device):
+    models, truth = talkers
+    result = sepkit.separate(truth.sum(0).to(device), 8000, dictionaries=models, method=method)
+    assert list(result.stems) == ["low", "high"] and snr(truth, stacked(result)) > least_db
+    torch.testing.assert_close(stacked(result).sum(0), truth.sum(0))
+
+
+@pytest.mark.parametrize("method", ["wiener", "basis_pursuit"])
+def test_dictionaries_help_with_two_channels_even_if_one_source_has_none(talkers, method):
+    models, truth = talkers
+    truth, mixing = torch.cat([truth, 0.05 * three()[2:]]), panned(15.0, 75, 135) * torch.tensor([1, 3, 0.5])
+    results = [
+        sepkit.separate(mixing @ truth, 8000, mixing=mixing, dictionaries=x, method=method) for x in (None, models)
+    ]
+    assert 9 < snr(truth[:2], stacked(results[0])[:2]) < snr(truth[:2], stacked(results[1])[:2])
+    torch.testing.assert_close(mixing @ stacked(results[1]), mixing @ truth)
+
+
+def test_with_one_channel_a_source_without_a_dictionary_is_learned_from_the_mixture(talkers):
+    models, truth = talkers
+    time = torch.arange(truth.shape[1]) / 8000
+    chord = (
+        sum(torch.sin(2 * torch.pi * hertz * time) for hertz in (262, 330, 392, 784, 1320)) * 0.03 * (time % 1 < 0.7)
+    )
+    result = sepkit.separate(truth[0] + chord, 8000, dictionaries={"low": models["low"]})
+    assert snr(chord, result.stems["source2"]) > 8
+
+
+@pytest.mark.parametrize(
+    "mixing",
+    [panned(-30.0, 20, 70), panned(35.0, 45, 55), torch.randn(4, 3, generator=torch.Generator().manual_seed(1))],
+)
+def test_the_mixing_matrix_and_the_number_of_sources_are_estimated(mixing):
+    result = sepkit.separate(mixing @ three(6), 8000, n_sources="auto")
+    cosines = torch.nn.functional.normalize(mixing, dim=0).T @ torch.tensor(result.details["mixing"])
+    assert cosines.shape == (3, 3) and cosines.abs().amax(1).min() > np.cos(np.radians(1)) and not result.warnings
+
+
+@pytest.mark.parametrize("degrees", [(10.0, 60), (60.0, 10)])
+@pytest.mark.parametrize("names", [("low", "high"), ("low",)])
+def test_estimated_columns_are_matched_to_the_dictionaries(talkers, degrees, names):
+    models, truth = talkers
+    result = sepkit.separate(panned(*degrees) @ truth, 8000, dictionaries={name: models[name] for name in names})
+    assert snr(truth, stacked(result)) > 25
+
+
+@pytest.mark.parametrize("method", ["wiener", "basis_pursuit"])
+def test_sound_above_the_models_band_is_separated_and_not_dropped(talkers, method):
+    truth = torch.stack([resample(voice(name, 16_000, 14)[-32_000:], 16_000, 44_100) for name in ("low", "high")])
+    stems = stacked(sepkit.separate(truth.sum(0), 44_100, dictionaries=talkers[0], method=method))
+    torch.testing.assert_close(stems.sum(0), truth.sum(0))
+    assert snr(truth, stems) > 5
+
+
+def test_a_source_stays_in_its_stem_across_blocks():
+    audio = panned(15.0, 45, 75) @ three(9)
+    whole, streamed = (stacked(sepkit.separate(audio, 8000, n_sources=3, method=Wiener(block_s=x))) for x in (60, 2))
+    assert abs(snr(three(9), whole) - snr(three(9), streamed)) < 0.5 < 12 < snr(three(9), streamed)
+
+
+def test_what_the_sources_cannot_explain_is_the_residual(talkers):
+    models, truth = talkers
+    mixing, noise = torch.randn(3, 2), 0.005 * torch.randn(3, truth.shape[1])
+    for method in (Wiener(), BasisPursuit(noise=0.005, feedback=1, overlap=2)):
+        result = sepkit.separate(mixing @ truth + noise, 8000, dictionaries=models, mixing=mixing, method=method)
+        torch.testing.assert_close(mixing @ stacked(result) + result.stems["residual"], mixing @ truth + noise)
+        assert snr(truth, stacked(result)) > 12
+
+
+def test_spaced_microphones_are_reported():
+    sources = three()
+    audio = torch.stack([sources.sum(0), sum(x.roll(lag) for x, lag in zip(sources, (5, -7, 12), strict=True))])
+    assert any("instantaneous" in warning for warning in sepkit.separate(audio, 8000, n_sources=3).warnings)
+
+
+@pytest.mark.parametrize(
+    ("channels", "options", "words"),
+    [
+        (1, {"n_sources": 2}, "one channel.*dictionaries"),
+        (2, {"n_sources": 2}, "identical.*dictionaries"),
+        (2, {"mixing": np.ones((3, 4)), "n_sources": 4}, "3 × 4.*2 × 4"),
+        (2, {"mixing": [[1, 0], [1, 0]]}, "zeros"),
+        (2, {"n_sources": 2, "method": "pulse"}, "method=wiener"),
+    ],
+)
+def test_what_cannot_work_is_refused(channels, options, words):
+    with pytest.raises(sepkit.InputError, match=words):
+        sepkit.separate(voice(rate=8000).repeat(channels, 1), 8000, **options)

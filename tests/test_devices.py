@@ -1,0 +1,99 @@
+"""What can be known about the CUDA path without a card."""
+
+import subprocess
+import sys
+from collections import Counter
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import sepkit
+from sepkit.dictionaries.online import OnlineState, learn_online
+from sepkit.methods import METHODS
+from sepkit.solvers import basis_pursuit, fista, ista, lasso, omp
+from tests.helpers import RATE, stun, voice
+from tests.pulses.test_varying_pulses import arcs
+
+WAITS = {"_local_scalar_dense", "nonzero", "equal", "bincount", "masked_select"}
+
+
+class Launches(TorchDispatchMode):
+    """Counts the operations that would launch a kernel, and those that would make the host wait."""
+
+    def __init__(self):
+        super().__init__()
+        self.counts = Counter()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.counts["launches"] += not function.is_view
+        self.counts["waits"] += function.overloadpacket.__name__ in WAITS
+        return function(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_no_method_makes_a_tensor_off_its_inputs_device(name, talkers):
+    scene = stun(seconds=2)
+    if name in ("wiener", "basis_pursuit"):
+        audio, rate = torch.tensor([[1.0, 0.3], [0.2, 1]]) @ talkers[1], 8000
+        audio, options = (
+            audio + torch.tensor([[0.4], [-0.4]]) * voice("high", 8000, 3, 7),
+            {"dictionaries": talkers[0], "n_sources": 3},
+        )
+    else:
+        audio, rate, options = (
+            torch.stack([scene.mixture, scene.mixture.roll(3)]).clamp(-2, 2),
+            RATE,
+            {"known": scene.examples},
+        )
+    with torch.device("meta"):
+        result = sepkit.separate(audio, rate, method=name, denoise=True, **options)
+    assert all(x.is_cpu and x.isfinite().all() and x.any() for x in result.stems.values())
+
+
+def test_nor_do_discovery_variation_training_and_the_solvers():
+    mixture, varying, speech = stun(seconds=4).mixture, arcs(3, 0.1, 0, 1.0)[0], voice(rate=8000)
+    frames, atoms = torch.randn(6, 8).requires_grad_(), torch.randn(20, 8)
+    with torch.device("meta"):
+        assert sepkit.separate(mixture, RATE).events and sepkit.separate(varying, RATE, known=varying).events
+        for learner in ("online", "lewicki"):
+            assert sepkit.train(speech, 8000, learner=learner, steps=2, frame_s=0.004, n_exemplars=50).atoms.is_cpu
+        results = [solve(frames, atoms, penalty=0.5) for solve in (ista, fista)] + [lasso(frames, atoms, bound=1.0)]
+        basis_pursuit(frames, atoms).codes.sum().backward()
+    assert all(x.codes.any() for x in results) and frames.grad.any()
+
+
+@pytest.mark.parametrize(
+    ("solve", "steps", "most_launches", "most_waits"),
+    [
+        (lambda f, a, n: ista(f, a, penalty=1e-3, tol=0, max_iter=n), 40, 16, 0.15),
+        (lambda f, a, n: fista(f, a, penalty=1e-3, tol=0, max_iter=n), 40, 30, 0.15),
+        (lambda f, a, n: lasso(f, a, penalty=1e-3, tol=0, max_iter=n), 48, 24, 0.2),
+        (lambda f, a, n: omp(f, a, n_nonzero=n), 8, 40, 0),
+        (lambda f, a, n: basis_pursuit(f, a, tol=1e-3, max_iter=n), 20, 14, 0.2),
+        (lambda f, a, n: basis_pursuit(f, a, max_iter=n), 3, 130, 2),
+    ],
+    ids=["ista", "fista", "lasso", "omp", "loose programme", "exact programme"],
+)
+def test_an_iteration_launches_few_kernels_and_seldom_waits(solve, steps, most_launches, most_waits):
+    frames, atoms, totals = torch.randn(20, 32).double(), torch.randn(90, 32).double(), []
+    for count in (steps, 2 * steps):
+        with Launches() as mode:
+            solve(frames, atoms, count)
+        totals.append(mode.counts)
+    more = totals[1] - totals[0]
+    assert 0 < more["launches"] / steps <= most_launches and more["waits"] / steps <= most_waits
+
+
+def test_the_learners_own_update_never_waits():
+    frames, state = torch.randn(20, 8), OnlineState.of(torch.randn(12, 8))
+    codes = lasso(frames, state.atoms, penalty=0.1)
+    with Launches() as mode:
+        list(learn_online([frames] * 7, state, penalty=0.1, solver=lambda *_, **__: codes))
+    assert mode.counts["waits"] == 0 < mode.counts["launches"]
+
+
+def test_importing_the_numerics_loads_no_hydra_tensorboard_or_codec():
+    heavy = {"hydra", "tensorboard", "soundfile", "av", "torchaudio"}
+    code = f"import sys, sepkit, sepkit.solvers; print({heavy} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

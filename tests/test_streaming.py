@@ -1,0 +1,52 @@
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+
+import sepkit
+from sepkit.convoy import in_convoy, shared
+from sepkit.methods import McaDct, Pulse
+from sepkit.recording import Recording
+from tests.helpers import RATE, mistakes, scene_at, snr, stun, voice
+
+
+@pytest.mark.parametrize("kind", [Pulse, McaDct])
+def test_pulses_on_a_blocks_edge_are_listed_once_and_streaming_costs_under_half_a_decibel(kind):
+    scene = scene_at(np.arange(1, 120) / 20 - 1 / RATE, gain_spread=0.1, noise=0.02)
+    whole, streamed = (
+        sepkit.separate(scene.mixture, RATE, known=scene.examples, method=kind(block_s=x)) for x in (60, 2)
+    )
+    assert not mistakes(scene.onsets_s, streamed.events) and len(list(streamed.events.bursts())) == 1
+    assert snr(scene.known, streamed.stems["known"]) > snr(scene.known, whole.stems["known"]) - 0.5
+    torch.testing.assert_close(sum(streamed.stems.values()), scene.mixture)
+
+
+def test_one_burst_late_in_a_long_recording_is_found():
+    scene, audio = stun(seconds=4), voice(seconds=100).clone()
+    audio[83 * RATE : 87 * RATE] += scene.known * audio.std() / scene.background.std()
+    assert not mistakes(scene.onsets_s + 83, sepkit.separate(audio, RATE, known=scene.examples).events)
+
+
+def test_a_sample_reads_a_bounded_amount_spread_over_the_recording():
+    starts = []
+    recording = Recording(100, 1, 10**6, lambda start, stop: starts.append(start) or torch.randn(1, stop - start))
+    assert recording.sample(40).shape == (1, 4000) and len(starts) == 4 and np.diff(sorted(starts)).min() > 200_000
+
+
+def test_a_convoy_joins_like_calls_and_keeps_failures_apart():
+    sizes = []
+
+    @shared
+    def scaled(rows, factor):
+        sizes.append(len(rows))
+        return rows * factor
+
+    def work(count, factor):
+        return scaled(scaled(torch.ones(count), factor), 1 / factor)
+
+    futures = in_convoy([partial(work, 1, 2), partial(work, 2, 2), partial(work, 4, 4), partial(work, 8, 0)])
+    assert [x.result().sum() for x in futures[:3]] == [1, 2, 4] and isinstance(
+        futures[3].exception(), ZeroDivisionError
+    )
+    assert sizes == [3, 4, 8, 3, 4]
