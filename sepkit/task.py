@@ -104,7 +104,7 @@ class Task:
         )
         require(
             recording.n_channels <= MOST_CHANNELS,
-            f"the input has {recording.n_channels} channels, over the limit of {MOST_CHANNELS} (is time the last axis?)",
+            f"the input has {recording.n_channels} channels, over the limit of {MOST_CHANNELS} (is time last?)",
         )
         device = recording.read(0, 1).device
         readings = [example.at(rate, device) for example in self.examples]

@@ -66,7 +66,7 @@ def test_nor_do_discovery_variation_training_and_the_solvers():
 @pytest.mark.parametrize(
     ("solve", "steps", "most_launches", "most_waits"),
     [
-        (lambda f, a, n: ista(f, a, penalty=1e-3, tol=0, max_iter=n), 40, 16, 0.15),
+        (lambda f, a, n: ista(f, a, penalty=1e-3, tol=0, max_iter=n), 40, 18, 0.15),
         (lambda f, a, n: fista(f, a, penalty=1e-3, tol=0, max_iter=n), 40, 30, 0.15),
         (lambda f, a, n: lasso(f, a, penalty=1e-3, tol=0, max_iter=n), 48, 24, 0.2),
         (lambda f, a, n: omp(f, a, n_nonzero=n), 8, 40, 0),

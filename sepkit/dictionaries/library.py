@@ -48,7 +48,7 @@ class Training:
     redundancy: float = 1.0
     steps: int = 30
     batch_size: int = 256
-    penalty: float = 0.1
+    penalty: float = 0.25
     n_exemplars: int = 4000
 
     def __post_init__(self) -> None:
@@ -166,7 +166,7 @@ class Library:
         frames = self.frames.flatten(0, 1)
         usage = blur((frames @ fixed.fourier(frames.shape[1], frames).T).abs().mean(0).view(2, -1).mean(0), 4)
         # Atoms are cheap at the frequencies where the source is usually heard.
-        gains = 0.75 * ((usage / usage.max()).clamp(min=0.003)) ** 0.2
+        gains = 1.3 * (usage / usage.max()).clamp(min=0.003) ** 0.15
         exemplars = tuple(self.exemplars(seconds) for seconds in spectral.FRAME_S)
         return SourceModel(atoms, gains, exemplars, min(self.rate, self.settings.atom_rate), self.rate)
 

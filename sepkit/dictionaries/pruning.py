@@ -1,6 +1,7 @@
 """Reduce a library by removing its most correlated atoms, one at a time (the reduced-dictionary paper, §3)."""
 
 import heapq
+import math
 
 import torch
 from torch import Tensor
@@ -65,6 +66,7 @@ def reduced(atoms: Tensor, order: Tensor, size: int) -> Tensor:
 
 
 def knee(sizes: list[int], errors: list[float]) -> int:
-    """The size whose error lies furthest below the line from the smallest library's to the largest's."""
+    """The size whose error, in decibels, lies furthest below the line from the smallest library's to the largest's."""
+    errors = [math.log(max(error, 1e-12)) for error in errors]
     slope = (errors[-1] - errors[0]) / max(sizes[-1] - sizes[0], 1)
     return min(zip(sizes, errors, strict=True), key=lambda point: point[1] - slope * point[0])[0]

@@ -17,10 +17,10 @@ CORNER_HZ = 800.0
 """Bands are one bin wide below this frequency, where harmonics tell voices apart, and widen above it."""
 CONTEXT = (-2, 0, 2)
 """An exemplar holds the frames at these offsets."""
-PITCHES = (0.94, 0.97, 1.0, 1.03, 1.06)
+PITCHES = (0.96, 0.98, 1.0, 1.02, 1.04)
 """A voice never repeats a pitch exactly, so each moment is also kept a little higher and lower."""
 SPARSE_STEPS, SHORTLIST = 8, 96
-EAGERNESS, SHARPENING, PEAK_COST = 1.8, 1.08, 0.4
+EAGERNESS, SHARPENING, PEAK_COST = 1.8, 1.08, 0.25
 
 
 @dataclass(frozen=True)
@@ -102,12 +102,13 @@ def explain(targets: Tensor, dictionaries: list[Tensor], steps: int = 12) -> Ten
     atoms = atoms / (atoms.sum(1, keepdim=True) + tiny(atoms)) + 1e-4 / atoms.shape[1]
     cost = 1 + PEAK_COST * atoms.norm(dim=1) / atoms.norm(dim=1).mean()
     owner = torch.cat([torch.full_like(x[:, 0], k, dtype=torch.long) for k, x in enumerate(dictionaries)])
+    crowd = owner.bincount()[owner].log()  # each dictionary starts with the same share, whatever its size
     columns, probes, parts = atoms.T.contiguous(), atoms / cost[:, None], []
     for rows in targets.split(max(256, chunk_rows(len(atoms), atoms))):
         level = rows.sum(1, keepdim=True)
         rows = rows / (level + tiny(rows)) + 1e-6 / rows.shape[1]
         # Shares are kept as logarithms, which turns the updates' powers into products.
-        logs = inner(rows / atoms.mean(0), probes).log_().mul_(EAGERNESS)
+        logs = inner(rows / atoms.mean(0), probes).log_().mul_(EAGERNESS).sub_(crowd)
         for _ in range(steps):
             shares = logs.softmax(-1).clamp_(min=1e-20)
             logs.mul_(SHARPENING).add_(inner(rows / inner(shares, columns), probes).log_(), alpha=EAGERNESS)
@@ -121,7 +122,7 @@ def explain(targets: Tensor, dictionaries: list[Tensor], steps: int = 12) -> Ten
     return torch.cat(parts)
 
 
-def learn_missing(targets: Tensor, dictionaries: list[Tensor], n_atoms: int = 24) -> Tensor:
+def learn_missing(targets: Tensor, dictionaries: list[Tensor], n_atoms: int = 5) -> Tensor:
     """Atoms for whatever the dictionaries leave unexplained in (n, size) rows, by semi-supervised NMF."""
     stream = generator(0)
     targets = targets[shuffled(len(targets), stream, targets)[:1000]]
@@ -132,6 +133,7 @@ def learn_missing(targets: Tensor, dictionaries: list[Tensor], n_atoms: int = 24
     gains = torch.ones_like(atoms[:, 0]).div(len(known)).index_fill(0, indices(n_atoms, atoms), 1 / n_atoms)
     gains = gains * targets.sum(1, keepdim=True) / 2
     for _ in range(40):
+        gains[:, n_atoms:] *= 0.9  # thousands of exemplars could otherwise imitate anything
         gains.mul_(inner(targets / inner(gains, atoms.T), atoms)).clamp_(min=1e-12)
         free = atoms[:n_atoms] * (gains[:, :n_atoms].T @ (targets / inner(gains, atoms.T)))
         atoms[:n_atoms] = functional.normalize(free + 1e-12, 1)

@@ -100,7 +100,12 @@ class Svd(Framing):
     def fit(self, recording: Recording, given: Given) -> FittedSplit:
         cutter = self.cutter(recording, given)
         rank = self.rank or max(1, len(cutter.shapes)) * (2 if self.grid else 1)
-        return FittedSplit.of(cutter, lambda frames: (truncated_svd(frames, rank), 0 * frames, []))
+
+        def split(frames: Tensor) -> tuple[Tensor, Tensor, list[float]]:
+            known = truncated_svd(frames, rank)
+            return known, 0 * frames, [float(x.double().square().sum()) for x in (frames, frames - known)]
+
+        return FittedSplit.of(cutter, split)
 
 
 @dataclass(frozen=True)

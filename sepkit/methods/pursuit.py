@@ -31,7 +31,7 @@ class BasisPursuit:
         block_s: Seconds separated at a time.
     """
 
-    tol: float = 0.03
+    tol: float = 0.01
     overlap: int = 4
     completed: bool = True
     noise: float = 0.0
@@ -47,7 +47,7 @@ class BasisPursuit:
         rate = min([recording.rate, *(model.atom_rate for model in known)])
         size = Frames.lasting(max((x.atoms.shape[1] / x.atom_rate for x in known), default=0.032), rate).size
         # A source with no dictionary has the Fourier atoms alone.
-        blank = SourceModel(cast.sample.new_zeros(1, size), cast.sample.new_full((size,), 0.75), (), rate, rate)
+        blank = SourceModel(cast.sample.new_zeros(1, size), cast.sample.new_full((size,), 1.0), (), rate, rate)
         require(
             self.completed or len(known) == len(cast.models),
             "method.completed=false needs a dictionary for every source",

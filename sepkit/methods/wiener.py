@@ -18,13 +18,13 @@ class Wiener:
     """Estimate each source's variance in time and frequency, filter, and repeat.
 
     Attributes:
-        passes: Refinements after the first estimate, with two or more channels.
-        coding_steps: Updates over a whole dictionary in each pass; four times as many with one channel.
+        passes: With two or more channels, refinements of the first estimate.
+        coding_steps: With one channel, updates over the whole dictionaries before each frame's shortlist is drawn.
         block_s: Seconds separated at a time.
     """
 
     passes: int = 2
-    coding_steps: int = 3
+    coding_steps: int = 12
     block_s: float = 20.0
 
     def __post_init__(self) -> None:

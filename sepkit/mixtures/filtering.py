@@ -1,13 +1,15 @@
 """The multichannel Wiener filter for a noiseless instantaneous mixture."""
 
 from dataclasses import dataclass
+from itertools import combinations
 
 import torch
 from torch import Tensor
 
-from sepkit.kernels import tiny
+from sepkit.kernels import power, tiny
 
 VARIANCE_RANGE = 1e-6
+SHARPNESS = 2.0
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,27 @@ class Mixing:
     @property
     def rank(self) -> int:
         return self.matrix.shape[1] - len(self.hidden)
+
+    def sparse_guess(self, spectra: Tensor) -> Tensor:
+        """Average, bin by bin, the solutions in which only `rank` sources sound, each by its likelihood.
+
+        Unlike the ℓ1 solution, this does not favour a source for lying between two others.
+
+        Args:
+            spectra: (n_sources, n_frames, n_bins) any sources that remix to the channels.
+        """
+        matrix, floor = self.matrix.double(), 1e-4 * power(spectra).sum(0) + tiny(spectra.real)
+        total, evidence = torch.zeros_like(spectra), torch.full_like(floor, -torch.inf)
+        for subset in map(list, combinations(range(matrix.shape[1]), self.rank)):
+            values = torch.linalg.svdvals(matrix[:, subset])
+            if values[-1] > 1e-4 * values[0]:
+                sounding = torch.tensordot((torch.linalg.pinv(matrix[:, subset]) @ matrix).to(spectra), spectra, 1)
+                own = -SHARPNESS * (power(sounding).add_(floor).log_().sum(0) + 2 * float(values.log().sum()))
+                evidence = torch.logaddexp(evidence, own)
+                share = (own - evidence).exp_()
+                total *= 1 - share
+                total[subset] += sounding * share
+        return total
 
     def filter(self, spectra: Tensor, variances: Tensor) -> Tensor:
         """The posterior mean of independent Gaussian sources, given their mixture.

@@ -1,6 +1,6 @@
 """Estimate each source's time-frequency variance, and with it the sources, at several resolutions."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -13,7 +13,6 @@ from sepkit.kernels import power, tiny
 from sepkit.mixtures.filtering import Mixing
 
 RESOLUTIONS_S = (0.032, 0.064, 0.128)
-FIRST_STEPS = 8
 TRUST = 0.8
 """A dictionary's share in the geometric mean that gives its source's variance."""
 
@@ -21,8 +20,9 @@ Exemplars = Sequence[Tensor] | None
 """A source's exemplars at each of `spectral.FRAME_S`, or None."""
 
 
-def smooth(variances: Tensor, share: float, passes: int = 1) -> Tensor:
-    return variances.lerp(blur(blur(variances), passes, -2), share)
+def smooth(variances: Tensor) -> Tensor:
+    """Along time only: blurring in frequency would fill the gaps between a voice's harmonics."""
+    return variances.lerp(blur(variances, 1, -2), 0.9)
 
 
 def fitted(spectra: Tensor, bands: spectral.Bands, exemplars: list[Tensor], steps: int) -> tuple[Tensor, Tensor]:
@@ -48,23 +48,13 @@ class Unmixer:
     exemplars: Sequence[Exemplars]
     rate: int
 
-    def by_sparsity(self, sources: Tensor) -> Tensor:
-        """Reweighted least squares towards the ℓ1 solution of each neighbourhood of bins."""
-        total = torch.zeros_like(sources)
-        for frames in (Frames.lasting(seconds, self.rate) for seconds in RESOLUTIONS_S):
-            spectra = frames.stft(sources)
-            for _ in range(FIRST_STEPS):
-                spectra = self.mixing.filter(spectra, smooth(power(spectra), 0.5).sqrt_())
-            total += frames.istft(spectra, sources.shape[-1])
-        return total / len(RESOLUTIONS_S)
+    def _at_each_resolution(self, sources: Tensor, improve: Callable[[Tensor], Tensor]) -> Tensor:
+        grids = [Frames.lasting(seconds, self.rate) for seconds in RESOLUTIONS_S]
+        return torch.stack([x.istft(improve(x.stft(sources)), sources.shape[-1]) for x in grids]).mean(0)
 
-    def by_own_power(self, sources: Tensor, *, blurred: bool = True) -> Tensor:
-        total = torch.zeros_like(sources)
-        for frames in (Frames.lasting(seconds, self.rate) for seconds in RESOLUTIONS_S):
-            spectra = frames.stft(sources)
-            variances = smooth(power(spectra), 0.9, 3) if blurred else power(spectra)
-            total += frames.istft(self.mixing.filter(spectra, variances), sources.shape[-1])
-        return total / len(RESOLUTIONS_S)
+    def by_own_power(self, sources: Tensor) -> Tensor:
+        """Averaging in time makes the resolutions check each other, so repeating this keeps helping."""
+        return self._at_each_resolution(sources, lambda x: self.mixing.filter(x, smooth(power(x))))
 
     def by_dictionaries(self, sources: Tensor, steps: int, *, jointly: bool) -> Tensor:
         """Explain each estimate by its own dictionary, or `jointly` the one channel by all of them."""
@@ -79,7 +69,7 @@ class Unmixer:
                 sizes, _ = fitted(mixture, bands, [own[k] for own in self.exemplars if own], steps)
                 variances = sizes**1.5 / gains[:, None, None].square()
             else:
-                variances = smooth(power(spectra), 0.5)
+                variances = smooth(power(spectra))
                 for own, spectrum, variance in zip(self.exemplars, spectra, variances, strict=True):
                     if own:
                         sizes, covered = fitted(spectrum, bands, [own[k]], steps)
@@ -93,14 +83,13 @@ class Unmixer:
         if not len(self.mixing.hidden):
             yield sources
         elif self.mixing.rank == 1:
-            yield (sources := self.by_dictionaries(sources, 4 * steps, jointly=True))
-            yield self.by_own_power(sources, blurred=False)
+            yield (sources := self.by_dictionaries(sources, steps, jointly=True))
+            yield self.by_own_power(sources)
         else:
-            yield (sources := self.by_sparsity(sources))
+            yield (sources := self._at_each_resolution(sources, self.mixing.sparse_guess))
             for _ in range(passes):
-                known = any(self.exemplars)
-                yield (
-                    sources := self.by_dictionaries(sources, steps, jointly=False)
-                    if known
-                    else self.by_own_power(sources)
-                )
+                yield (sources := self.by_own_power(self.by_own_power(sources)))
+            if any(self.exemplars):
+                # An estimate this clean finds its exemplars at once, and a second visit adds nothing.
+                sources = self.by_dictionaries(sources, 1, jointly=False)
+                yield (sources + self.by_own_power(sources)) / 2

@@ -21,6 +21,7 @@ LONGEST_CYCLE_S = 0.4
 FRAME_S = 0.012
 FLOOR = 0.03
 """Of a band's mean power. A clean example decays far below what any recording lets through."""
+AUDIBLE = 10.0
 STEEPNESS = 14.0
 """Log odds per unit of score."""
 CHANCE_SCORE = 0.4
@@ -67,6 +68,9 @@ class EnvelopeDetector:
         powers, hop = band_powers(audio, rate)
         gap = float(pulses.time.diff().median()) if len(pulses) > 1 else len(audio)
         size = max(12, round(min(gap, LONGEST_CYCLE_S * rate) / hop))
+        # A pulse that dies away early in its cycle is not judged by the rest that follows.
+        so_far = cut_at(powers.sum(0), (pulses.time / hop).round().long(), size * 3 // 4).sum(0).cumsum(0)
+        size = max(12, min(size, 3 * int((so_far < 0.995 * so_far[-1]).sum())))
         levels, before = loudness(powers), size // 4
         place = ((pulses.time / hop).round().long()[:, None] - before + indices(size, audio)).clamp(
             0, powers.shape[1] - 1
@@ -104,7 +108,11 @@ class EnvelopeDetector:
         match = torch.fft.irfft(torch.fft.rfft(levels, wide) * torch.fft.rfft(self.shapes, wide).conj(), wide)[
             ..., :count
         ]
-        return (self.weights[..., None] * match / spread).sum(1)
+        # Bands in which the recording is far louder than the source could be say nothing about it.
+        audible = self.powers.mean(-1) / (powers.mean(1) + 1e-6 * powers.mean() + tiny(powers))
+        weights = self.weights * (AUDIBLE * audible / audible.amax(1, keepdim=True)).clamp(max=1)
+        weights *= self.weights.sum(1, keepdim=True) / (weights.sum(1, keepdim=True) + tiny(powers))
+        return (weights[..., None] * match / spread).sum(1)
 
     def scores_at(self, audio: Tensor, pulses: Pulses) -> Tensor:
         powers, hop = band_powers(audio, self.rate)
@@ -129,8 +137,12 @@ class EnvelopeDetector:
         place = place[place * hop < len(audio)]
         fraction, top = summit(*(score[(place + step).clamp(0, len(score) - 1)] for step in (-1, 0, 1)))
         pulses = replace(Pulses.at((place + fraction.double()) * hop, kind[place], torch.ones_like(top)), evidence=top)
-        support = STEEPNESS * (top - CHANCE_SCORE) + math.log(self.sensitivity)
-        odds = self.rhythm.log_odds(pulses.time / self.rate, support - 2)
+        chance = CHANCE_SCORE
+        for _ in range(2):
+            support = STEEPNESS * (top - chance) + math.log(self.sensitivity)
+            odds = self.rhythm.log_odds(pulses.time / self.rate, support - 2)
+            # Where the source scores well, a middling score is no longer like it.
+            chance = max(chance, float(top[odds > 0].median().nan_to_num(0)) - 0.28)
         confidence = odds.sigmoid() * (STEEPNESS * scores[:, place]).softmax(0).amax(0)
         pulses, support = replace(pulses, confidence=confidence)[odds > 0], support[odds > 0]
         burst = burst_numbers(pulses.time / self.rate, self.rhythm.period)
@@ -153,9 +165,12 @@ class EnvelopeDetector:
         # Tick and tock may be unevenly spaced, so a gap may also match the last but one.
         on_time = ((gaps - gaps.round()).abs() < 0.08) | ((gaps / gaps.roll(2) - 1).abs() < 0.03)
         steady = on_time.float().mean() > 0.65 or Rhythm.of(pulses.time / self.rate, 1).steadiness > 0.65
+        if self.rhythm.period:
+            beats = float(pulses.time.diff().median()) / self.rate / self.rhythm.period
+            steady = steady and min(abs(beats / n - 1) for n in (0.5, 1, 2)) < 0.15
         if steady and len(pulses) >= 5:
             return score > 0.62 or (score > 0.45 and wander < 0.25)
-        return score > (0.9 if self.rhythm.period else 0.8) and wander < 0.5
+        return not self.rhythm.period and score > 0.85 and wander < 0.3
 
 
 def steady_beats(audio: Tensor, rate: int) -> Pulses:

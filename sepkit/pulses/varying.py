@@ -19,7 +19,7 @@ from sepkit.pulses.variation import Variation
 EXAMPLE_S = 6.0
 """How much of the examples is kept to compare with."""
 HEADROOM = 1.25
-"""The level errs high, since a pulse left in costs more than a little background taken out."""
+"""A spiky source's level errs high: one of its pulses left in costs more than a little background taken out."""
 VARIES = 0.04
 """Pulses vary when their template leaves more than this share of their energy."""
 
@@ -153,7 +153,7 @@ def learn_varying(
     usual = detector.band_ratios(example.audio, example.pulses).nanmedian(0).values
     # The background can only add, so the lower bands' ratios are the source's own.
     ratios = torch.stack([detector.band_ratios(one, pulses).nanmedian(0).values / usual for one in audio])
-    levels = ratios.nanquantile(0.4, -1).sqrt().nan_to_num(0) * level * HEADROOM
+    levels = ratios.nanquantile(0.4, -1).sqrt().nan_to_num(0) * level * (HEADROOM if example.audio.std() < 1 / 7 else 1)
     # On a channel that does not hear the source, the ratios only measure the background.
     scores = torch.stack([detector.scores_at(one, pulses).median() for one in audio])
     levels *= scores > 0.4 * scores[channel]

@@ -10,7 +10,7 @@ from sepkit.solvers.rounds import State
 
 RELAXATION = 1.9
 STRIDE = 12
-PROOF_SLACK = 10
+PROOF_SLACK = 8
 
 
 def rebalance(state: State, codes: Tensor, dual: Tensor) -> None:
@@ -78,8 +78,8 @@ def admm(problem: Problem, max_iter: int) -> SparseCode:
         estimate = rho * move.norm(dim=-1, keepdim=True).square() * age * (0.6 + age / 50)
         gap, lower, apart = problem.bounds(state, codes, smooth, move.add_(dual).mul_(rho))
         # The gap is set by the worst of the active atoms, so it overstates more the more there are.
-        slack = (codes.sign().abs_().sum(-1, keepdim=True) / 5).clamp_(1, PROOF_SLACK)
-        finished = torch.minimum(gap, torch.maximum(estimate + apart, gap / slack)) <= problem.tol * lower
+        slack = (codes.sign().abs_().sum(-1, keepdim=True) / 6).clamp_(1, PROOF_SLACK)
+        finished = torch.minimum(gap, torch.maximum(estimate + apart, gap / slack)) <= 0.9 * problem.tol * lower
         problem.excess(split, threshold, out=dual)
         rebalance(state, split - dual, dual)
         return codes, finished[..., 0]

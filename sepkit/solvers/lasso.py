@@ -47,7 +47,7 @@ def lasso(
         initial: Codes to start from.
         nonnegative: Allow no code below zero.
         tol: A frame stops when its objective is estimated to be within this share of the optimum, and its
-            duality gap proves it within 1 to 10 times that: 1 for up to 5 active atoms, 10 from 50 on.
+            duality gap proves it within 1 to 8 times that: 1 for up to 6 active atoms, 8 from 48 on.
         max_iter: Most steps for a frame.
     """
     if bound is not None and penalty is None:
