@@ -8,7 +8,7 @@ from omegaconf import MISSING
 
 from sepkit.dictionaries.library import Training
 from sepkit.errors import require
-from sepkit.methods import METHODS, Pulse, Separator, Wiener
+from sepkit.methods import METHODS, Separator
 from sepkit.mixtures.finetuning import Finetuning
 from sepkit.task import choose_method
 
@@ -80,7 +80,8 @@ def register() -> None:
     store = ConfigStore.instance()
     store.store("separate_keys", Separate)
     store.store("train_keys", Train)
-    either = {name: (name, Any, field(default=None)) for kind in (Pulse, Wiener) for name, _, _ in _settings(kind)}
+    # `auto` takes every method's keys, because Hydra checks a sweep's keys against the default method.
+    either = {name: (name, Any, field(default=None)) for kind in METHODS.values() for name, _, _ in _settings(kind)}
     for name, settings in (
         {"auto": list(either.values())} | {name: _settings(kind) for name, kind in METHODS.items()}
     ).items():

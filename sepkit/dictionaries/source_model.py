@@ -42,7 +42,7 @@ class SourceModel:
         gains = self.fourier_gains[old.clamp(max=len(self.fourier_gains) - 1)]
         return replace(self, atoms=atoms, fourier_gains=gains, atom_rate=atom_rate)
 
-    def dictionary(self, *, completed: bool = True) -> Tensor:
+    def dictionary(self, mixing: Tensor, *, completed: bool = True) -> Tensor:
         """The waveform atoms; `completed`, with their quadrature twins and with Fourier atoms.
 
         The twins spare the learner from finding each shape in every phase. The Fourier atoms make sure that
@@ -51,6 +51,8 @@ class SourceModel:
         if not completed:
             return self.atoms
         spanning = fixed.fourier(self.atoms.shape[1], self.atoms) * self.fourier_gains.repeat(2)[:, None]
+        # With one channel the Fourier atoms, which all sources share, can tell nothing apart, and cost more.
+        spanning = spanning * (0.6 if len(mixing) == 1 else 1)
         return torch.cat([self.atoms, fixed.quadrature(self.atoms), spanning])
 
 

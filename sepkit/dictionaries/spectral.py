@@ -122,7 +122,7 @@ def explain(targets: Tensor, dictionaries: list[Tensor], steps: int = 12) -> Ten
     return torch.cat(parts)
 
 
-def learn_missing(targets: Tensor, dictionaries: list[Tensor], n_atoms: int = 5) -> Tensor:
+def learn_missing(targets: Tensor, dictionaries: list[Tensor], n_atoms: int) -> Tensor:
     """Atoms for whatever the dictionaries leave unexplained in (n, size) rows, by semi-supervised NMF."""
     stream = generator(0)
     targets = targets[shuffled(len(targets), stream, targets)[:1000]]
@@ -133,7 +133,6 @@ def learn_missing(targets: Tensor, dictionaries: list[Tensor], n_atoms: int = 5)
     gains = torch.ones_like(atoms[:, 0]).div(len(known)).index_fill(0, indices(n_atoms, atoms), 1 / n_atoms)
     gains = gains * targets.sum(1, keepdim=True) / 2
     for _ in range(40):
-        gains[:, n_atoms:] *= 0.9  # thousands of exemplars could otherwise imitate anything
         gains.mul_(inner(targets / inner(gains, atoms.T), atoms)).clamp_(min=1e-12)
         free = atoms[:n_atoms] * (gains[:, :n_atoms].T @ (targets / inner(gains, atoms.T)))
         atoms[:n_atoms] = functional.normalize(free + 1e-12, 1)

@@ -84,7 +84,7 @@ class FittedPursuit:
     def in_band(self, audio: Tensor, noise: float) -> tuple[Tensor, list[float]]:
         """The sources of audio at the models' rate, and the share of frames still unsolved after each ten steps."""
         method, frames = self.method, Frames(self.models[0].atoms.shape[1], self.method.overlap)
-        dictionaries = [model.dictionary(completed=method.completed) for model in self.models]
+        dictionaries = [model.dictionary(self.cast.mixing.matrix, completed=method.completed) for model in self.models]
         cut = frames.cut(audio)
         # Measured against the frames' level, the noise sets the same penalty at any scale.
         typical = cut.norm(dim=(0, 2)).mean().clamp(min=1e-20) / frames.size**0.5 if noise else 1.0

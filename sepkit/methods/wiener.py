@@ -12,6 +12,9 @@ from sepkit.methods.protocol import Blocks, Given, Notes, Parts
 from sepkit.mixtures.variances import Exemplars, Unmixer
 from sepkit.recording import Recording
 
+FREE_ATOMS = (16, 4)
+"""For a source with no dictionary, at each resolution. Many suit a voice; few suit music, and steal less."""
+
 
 @dataclass(frozen=True)
 class Wiener:
@@ -45,9 +48,9 @@ def _learned_from_mixture(cast: Cast, resolution: int) -> Tensor:
     known = [model.exemplars[resolution] for model in cast.models if model]
     count = min(bands.count, *(x.shape[-1] for x in known))
     heard = spectral.in_context(bands.gather(bands.frames.stft(cast.mixing.inverse[0] @ cast.sample))[:, :count])
-    return spectral.learn_missing(heard.flatten(1), [x[..., :count].flatten(1) for x in known]).unflatten(
-        1, (-1, count)
-    )
+    return spectral.learn_missing(
+        heard.flatten(1), [x[..., :count].flatten(1) for x in known], FREE_ATOMS[resolution]
+    ).unflatten(1, (-1, count))
 
 
 @dataclass(frozen=True)

@@ -71,7 +71,7 @@ class Tuner:
     @torch.no_grad()
     def score(self, sources: Tensor) -> float:
         """Mean SNR in dB of separating the mixture of (n_sources, length) audio."""
-        dictionaries = [model.dictionary() for model in self.models()]
+        dictionaries = [model.dictionary(self.mixing) for model in self.models()]
         found, _ = separate_frames(self.frames.cut(self.mixing @ sources), self.mixing, dictionaries, tol=TOL)
         return float(snr(sources, self.frames.join(found, sources.shape[-1])).mean())
 
@@ -86,7 +86,7 @@ class Tuner:
         for parts in zip(*streams, strict=True):
             rate = settings.learning_rate * math.cos(self.step / settings.steps * math.pi / 2) ** 2
             optimiser.param_groups[0]["lr"], optimiser.param_groups[1]["lr"] = rate, rate / size**0.5 / 2
-            sources, dictionaries = torch.stack(parts), [model.dictionary() for model in self.models()]
+            sources, dictionaries = torch.stack(parts), [model.dictionary(self.mixing) for model in self.models()]
             mixed = torch.tensordot(self.mixing, sources, 1)
             found, _ = separate_frames(mixed, self.mixing, dictionaries, tol=TOL, smoothing=settings.smoothing)
             errors = (found - sources).norm(dim=(0, 2))

@@ -149,12 +149,21 @@ class Detector:
         odds = self.rhythm.log_odds(pulses.time / self.templates.rate, support)
         return replace(pulses, confidence=odds.sigmoid())[odds > 0]
 
-    def refined(self, audio: Tensor, missing: Tensor | None, pulses: Pulses) -> Pulses:
-        """Refit each pulse with the others taken out."""
-        expected = expected_times(pulses) if len(pulses) else None
-        return self.refit(
-            self.templates.residual(audio, pulses), missing, pulses, removed=True, expected=expected
-        ).in_order()
+    def refined(self, audio: Tensor, missing: Tensor | None, pulses: Pulses, *, skip_settled: bool = False) -> Pulses:
+        """Refit each pulse with the others taken out.
+
+        A pulse is settled when its rivals were tried and lost clearly, and no other pulse is in its segment.
+        """
+        if not len(pulses):
+            return pulses
+        apart = (around(pulses.time, math.inf) - pulses.time[:, None]).abs() > 0.6 * self.fitter.size
+        clear = (
+            (pulses.evidence > 2 * CLEAR) & (pulses.margin > 6) & (pulses.margin.isfinite() | (len(self.unlike) == 1))
+        )
+        settled = clear & ((~apart).sum(1) == 1) & skip_settled
+        residual, expected = self.templates.residual(audio, pulses), expected_times(pulses)[~settled]
+        again = self.refit(residual, missing, pulses[~settled], removed=True, expected=expected)
+        return Pulses.joined([pulses[settled], again]).in_order()
 
     def find(self, audio: Tensor, missing: Tensor | None) -> Pulses:
         """The pulses in (n_channels, length) audio, in order of time."""
@@ -166,7 +175,7 @@ class Detector:
         residual = self.templates.residual(audio, pulses)
         faint = [self.candidates(residual, missing), self.on_the_beat(residual, missing, pulses)]
         pulses = self.accepted(Pulses.joined([pulses, *faint]).in_order())
-        pulses = self.in_credible_bursts(self.accepted(self.refined(audio, missing, pulses)))
+        pulses = self.in_credible_bursts(self.accepted(self.refined(audio, missing, pulses, skip_settled=True)))
         n_kinds = len(self.templates.names)
         pulses = pooled(with_neighbours_kinds(self.looked_at_closely(audio, missing, pulses), n_kinds), n_kinds)
         return replace(pulses, confidence=pulses.confidence * pulses.margin.sigmoid())

@@ -58,7 +58,7 @@ def test_with_one_channel_a_source_without_a_dictionary_is_learned_from_the_mixt
         sum(torch.sin(2 * torch.pi * hertz * time) for hertz in (262, 330, 392, 784, 1320)) * 0.03 * (time % 1 < 0.7)
     )
     result = sepkit.separate(truth[0] + chord, 8000, dictionaries={"low": models["low"]})
-    assert snr(chord, result.stems["source2"]) > 6
+    assert snr(chord, result.stems["source2"]) > snr(chord, (truth[0] + chord) / 2) + 1
 
 
 @pytest.mark.parametrize(

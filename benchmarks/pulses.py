@@ -1,0 +1,71 @@
+"""The pulse method beside sbmca, ffmpeg's adeclick and noisereduce; and how well its confidence is calibrated."""
+
+import itertools
+import tempfile
+from pathlib import Path
+
+import noisereduce
+import numpy as np
+import soundfile
+from common import adeclick, arguments, mean_snr, speech, table, write
+
+import sepkit
+from sepkit import scenes
+
+OPTIONS = arguments(__doc__, ("levels", "calibration"), scenes=3)
+RATE, LEVELS_DB = 16_000, (-20, -10, 0, 10, 20)
+
+
+def by_adeclick(scene):
+    with tempfile.TemporaryDirectory() as folder:
+        scale = float(scene.mixture.abs().max())
+        adeclick(write(Path(folder, "in.wav"), scene.mixture / scale, RATE), Path(folder, "out.wav"))
+        return scale * soundfile.read(Path(folder, "out.wav"), len(scene.mixture), fill_value=0)[0]
+
+
+def by_noisereduce(scene):
+    """Given a stretch of the source alone, at its true level."""
+    return noisereduce.reduce_noise(
+        scene.mixture.cpu().numpy(), RATE, True, scene.known[RATE // 2 : 3 * RATE].cpu().numpy()
+    )
+
+
+def by_sepkit(method):
+    return lambda scene: sepkit.separate(scene.mixture, RATE, known=scene.examples, method=method).stems["background"]
+
+
+def levels():
+    voices = [speech(OPTIONS, 2 * k + 1, RATE, 8) for k in range(OPTIONS.scenes)]
+    methods = {
+        "`pulse`": by_sepkit("pulse"),
+        "`sbmca`": by_sepkit("sbmca"),
+        "adeclick": by_adeclick,
+        "noisereduce": by_noisereduce,
+    }
+    for name, method in (methods | {"untreated": lambda scene: scene.mixture}).items():
+        drawn = [
+            [scenes.stun_scene(x, RATE, level_db=level, seed=k) for k, x in enumerate(voices)] for level in LEVELS_DB
+        ]
+        yield name, *(float(np.mean([mean_snr(scene.background, method(scene)) for scene in own])) for own in drawn)
+
+
+def calibration():
+    """On scenes made hard by noise. A pulse is right if a true one of its kind lies within 1 ms."""
+    marks, rights = [], []
+    for seed, (noise, level) in enumerate(itertools.product((0.0, 0.15, 0.25, 0.35), (-28, -22, -16, -10, -5) * 3)):
+        scene = scenes.stun_scene(speech(OPTIONS, seed, RATE, 8), RATE, noise=noise, level_db=level, seed=seed)
+        if events := sepkit.separate(scene.mixture, RATE, known=scene.examples).events:
+            near = np.abs(events.rows["time_s"][:, None] - scene.onsets_s.cpu().numpy()) < 0.001
+            rights.append((near & (events.rows["kind"][:, None] == scene.kinds.cpu().numpy())).any(1))
+            marks.append(events.rows["confidence"])
+    marks, rights = np.concatenate(marks), np.concatenate(rights)
+    for low, high in itertools.pairwise((0, 0.5, 0.7, 0.85, 0.95, 0.99, 1)):
+        if (own := (marks > low) & (marks <= high)).any():
+            yield f"{low} to {high}", int(own.sum()), f"{marks[own].mean():.3f}", f"{rights[own].mean():.3f}"
+
+
+if __name__ == "__main__":
+    if "levels" in OPTIONS.only:
+        table("Speech SNR in dB, against the pulses' level", ("method", *(f"{x:+} dB" for x in LEVELS_DB)), levels())
+    if "calibration" in OPTIONS.only:
+        table("Calibration", ("confidence", "pulses", "mean confidence", "share right"), calibration())
