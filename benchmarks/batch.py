@@ -20,7 +20,9 @@ from sepkit.methods import METHODS
 OPTIONS = arguments(__doc__, ("clips", "lengths", "long"), clips=1000, seconds=30, minutes=40)
 RATE = 16_000
 # A child starts with its parent's peak memory, so a small process in between does the measuring.
-MEASURE = "import resource as r, subprocess as s, sys; s.run(sys.argv[1:], check=True); print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss)"
+MEASURE = """import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"""
 
 
 def run(*words):

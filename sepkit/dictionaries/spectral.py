@@ -19,7 +19,7 @@ CONTEXT = (-2, 0, 2)
 """An exemplar holds the frames at these offsets."""
 PITCHES = (0.96, 0.98, 1.0, 1.02, 1.04)
 """A voice never repeats a pitch exactly, so each moment is also kept a little higher and lower."""
-SPARSE_STEPS, SHORTLIST = 8, 96
+SPARSE_STEPS, SHORTLIST = 8, 32
 EAGERNESS, SHARPENING, PEAK_COST = 1.8, 1.08, 0.25
 
 
@@ -112,7 +112,7 @@ def explain(targets: Tensor, dictionaries: list[Tensor], steps: int = 12) -> Ten
         for _ in range(steps):
             shares = logs.softmax(-1).clamp_(min=1e-20)
             logs.mul_(SHARPENING).add_(inner(rows / inner(shares, columns), probes).log_(), alpha=EAGERNESS)
-        logs, chosen = logs.topk(min(SHORTLIST, len(atoms)), sorted=False)
+        logs, chosen = logs.topk(min(SHORTLIST * (2 * len(dictionaries) - 1), len(atoms)), sorted=False)
         own, own_cost = atoms[chosen], cost[chosen]
         for _ in range(SPARSE_STEPS):
             ratio = rows[:, None] / (logs.softmax(-1)[:, None] @ own)

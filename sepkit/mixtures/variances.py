@@ -86,10 +86,11 @@ class Unmixer:
             yield (sources := self.by_dictionaries(sources, steps, jointly=True))
             yield self.by_own_power(sources)
         else:
-            yield (sources := self._at_each_resolution(sources, self.mixing.sparse_guess))
+            yield (sources := self.by_own_power(self._at_each_resolution(sources, self.mixing.sparse_guess)))
             for _ in range(passes):
-                yield (sources := self.by_own_power(self.by_own_power(sources)))
-            if any(self.exemplars):
-                # An estimate this clean finds its exemplars at once, and a second visit adds nothing.
-                sources = self.by_dictionaries(sources, 1, jointly=False)
-                yield (sources + self.by_own_power(sources)) / 2
+                if any(self.exemplars):
+                    # An estimate this clean finds its exemplars in one step.
+                    sources = self.by_dictionaries(sources, 1, jointly=False)
+                    yield (sources := (sources + self.by_own_power(sources)) / 2)
+                else:
+                    yield (sources := self.by_own_power(self.by_own_power(sources)))

@@ -28,7 +28,7 @@ def within_bound(
     spent = torch.zeros_like(frames[..., 0], dtype=torch.long)
     for _ in range(MOST_STEPS):
         penalty = (low * high).sqrt()
-        result = solve(frames, atoms, penalty=penalty, initial=codes, tol=tol / 100)
+        result = solve(frames, atoms, penalty=penalty, initial=codes, tol=tol / 10)
         codes, spent = result.codes, spent + result.iterations
         norm = codes.abs().sum(axes, keepdim=True)
         settled = ((norm - limit).abs() <= tol / 10 * limit) | (high <= (1 + tol / 10) * low)
