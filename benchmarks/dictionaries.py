@@ -14,7 +14,7 @@ from sepkit.mixtures.finetuning import Finetuning, Tuner
 
 OPTIONS = arguments(__doc__, ("paper", "ideas"), casts=2, figure="fig5.png")
 RATE, SIZES = 8000, (75, 100, 150, 300, 500)
-PAPER = Training(learner="lewicki", frame_s=0.008, redundancy=2, steps=60, n_exemplars=1)
+PAPER = Training(learner="lewicki", frame_s=0.008, redundancy=2, n_bases=6, steps=60, n_exemplars=1)
 AS_PRINTED = BasisPursuit(completed=False, overlap=1)
 PRINTED = {
     "full": ("28 to 30.2", "", ""),

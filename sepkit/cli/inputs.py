@@ -23,7 +23,7 @@ def models_of(value: Any) -> tuple[dict[str, SourceModel], list[Path]]:
     return {name: models.load_model(path) for name, path in zip(names, files, strict=True)}, files
 
 
-def mixing_of(value: Any) -> Tensor | None:
+def mixing_of(value: Any, sources: list[str]) -> Tensor | None:
     if value is None:
         return None
-    return checked_mixing(read_matrix(Path(value).expanduser()) if isinstance(value, str) else value)
+    return checked_mixing(read_matrix(Path(value).expanduser(), sources) if isinstance(value, str) else value)

@@ -106,6 +106,13 @@ def run_job(work: Callable[[Run], Verdict], config: DictConfig) -> float:
     return next(iter(verdict.figures.values()), math.nan)
 
 
+def _varies(key: str, configs: list[dict[str, Any]]) -> bool:
+    """Whether a key was swept. That two methods have different defaults does not count."""
+    own = key.startswith("method.") and key != "method.name"
+    seen = {(config["method.name"] if own else "", repr(config[key])) for config in configs if key in config}
+    return len(seen) > len({method for method, _ in seen})
+
+
 class Ranking(Callback):
     """Ends a sweep with one table of its jobs, best first."""
 
@@ -123,7 +130,7 @@ class Ranking(Callback):
             )
         ]
         keys = dict.fromkeys(key for job in jobs for key in job["config"])
-        swept = [key for key in keys if len({repr(job["config"][key]) for job in jobs if key in job["config"]}) > 1]
+        swept = [key for key in keys if _varies(key, [job["config"] for job in jobs])]
         figures = list(dict.fromkeys(name for job in jobs for name in job["figures"]))
         rows = [
             [

@@ -42,7 +42,7 @@ def plan(config: dict[str, Any], output: Path) -> Job:
     require(not output.is_file(), f"output: {output} is a file, but must be a folder")
     known = expand(paths(config["known"]), {*audio.SUFFIXES, models.SUFFIX}, "known")
     named, model_files = models_of(config["dictionaries"])
-    mixing = mixing_of(config["mixing"])
+    mixing = mixing_of(config["mixing"], list(named))
     method = build_method(
         config["method"], many_sources=bool(named or mixing is not None or config["n_sources"] is not None)
     )

@@ -158,7 +158,7 @@ def finetune(run: Run) -> Verdict:
     (named, model_files), settings = models_of(config["dictionaries"]), Finetuning(**config["finetune"])
     counts = f"finetune needs two or more dictionaries and one input for each, not {len(named)} and {len(inputs)}"
     require(2 <= len(named) == len(inputs), counts)
-    mixing = mixing_of(config["mixing"] or [[1.0] * len(named)])
+    mixing = mixing_of(config["mixing"] or [[1.0] * len(named)], list(named))
     assert mixing is not None
     require(
         mixing.shape[1] == len(named) and mixing.any(0).all(),

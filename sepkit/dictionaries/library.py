@@ -44,9 +44,9 @@ class Training:
     n_atoms: int | str = "auto"
     atom_rate: int = 8000
     frame_s: float = 0.032
-    n_bases: int = 6
-    redundancy: float = 1.0
-    steps: int = 30
+    n_bases: int = 8
+    redundancy: float = 1.25
+    steps: int = 24
     batch_size: int = 256
     penalty: float = 0.25
     n_exemplars: int = 4000

@@ -1,5 +1,6 @@
 """Read audio and video files as `Recording`s, and write stems."""
 
+import re
 import struct
 import tempfile
 import threading
@@ -57,6 +58,8 @@ CONTAINERS = {
 }
 """Decoded by PyAV, once."""
 SUFFIXES = SEEKABLE | CODED | CONTAINERS
+SHORT_DATA = re.compile(r"^ *(data|SSND) *: (?!4294967295|0xFFFFFFFF).*should be", re.MULTILINE | re.IGNORECASE)
+"""How libsndfile logs that a file holds less than its header says."""
 CHUNK = 2**14
 LARGEST_WAV = 2**32 - 2**16
 
@@ -90,11 +93,7 @@ def open_audio(path: Path, device: torch.device | str = "cpu", track: int = 0) -
                 raise InputError(f"cannot be read as audio ({error.error_string.strip()})") from None
             if suffix in CODED or not sound.subtype.startswith(("PCM", "FLOAT", "DOUBLE", "ULAW", "ALAW")):
                 sound = _spooled(stack, _from_codec(sound, warnings))
-            elif any(
-                " (should be " in line
-                for line in sound.extra_info.splitlines()
-                if line.lstrip().startswith(("data", "SSND", "Data"))
-            ):
+            elif SHORT_DATA.search(sound.extra_info):
                 warnings.append("the file is cut off, or its header is wrong; what it holds was read")
         require(sound.frames, "the file holds no samples")
         lock = threading.Lock()

@@ -35,7 +35,8 @@ def test_a_matrix_reads_the_same_however_it_was_saved(tmp_path, text):
         (b"1,2,3\n4,5\n", "line 2 has 2"),
         (b"1,2\n3,4x\n", "line 2: '4x'"),
         (b"1,,3\n4,5,6\n", "line 1: ''"),
-        (b"O.5,2\n3,4\n", "line"),
+        (b"O.5,2\n3,4\n", "line 1: 'O.5'"),
+        (b"#REF!,2\n3,4\n", "line 1: '#REF!'"),
         (b"words\n", "no rows"),
         ("1,2".encode("utf-16"), "UTF-8"),
     ],
@@ -44,6 +45,13 @@ def test_a_doubtful_matrix_is_refused_with_its_cause(tmp_path, content, words):
     (tmp_path / "m.csv").write_bytes(content)
     with pytest.raises(InputError, match=rf"m\.csv: .*{words}"):
         read_matrix(tmp_path / "m.csv")
+
+
+def test_a_heading_that_names_the_dictionaries_sets_the_columns_order(tmp_path):
+    (tmp_path / "m.csv").write_text(",Bob,radio,alice\nleft,1,2,3\nright,4,5,6\n")
+    assert read_matrix(tmp_path / "m.csv", ["alice", "bob"]) == [[3, 1, 2], [6, 4, 5]]
+    with pytest.raises(InputError, match="not carol"):
+        read_matrix(tmp_path / "m.csv", ["alice", "carol"])
 
 
 def test_result_folders_keep_a_suffix_only_to_avoid_a_clash():
