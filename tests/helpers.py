@@ -10,7 +10,7 @@ import soundfile
 import torch
 
 from sepkit import scenes
-from sepkit.cli import demo, launch, separate, train
+from sepkit.cli import demo, separate, train
 
 ROOT = Path(__file__).resolve().parents[1]
 RATE = 16_000
@@ -80,7 +80,6 @@ def summary(folder):
 def run(command, *arguments):
     """Run a command in this process, which spares its start-up. Returns its error message, or ""."""
     before, sys.argv = sys.argv, [f"{command}.py", *map(str, arguments)]
-    launch._failed_jobs.clear()
     try:
         {"separate": separate, "train": train}[command].main()
     except SystemExit as stop:

@@ -32,7 +32,8 @@ log = logging.getLogger("sepkit")
 _PACKAGE = Path(__file__).resolve().parents[1]
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 SCORE = "score.json"
-_failed_jobs: list[str] = []
+_failures: list[str] = []
+"""Kept until Hydra returns: raised inside a job, they would stop a sweep and gain a preamble."""
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,7 @@ def _job_name(overrides: Sequence[str]) -> str:
 
 
 def run_job(work: Callable[[Run], Verdict], config: DictConfig) -> float:
-    """Do one job, record it for the sweep, and return its score. Outside a sweep, a failure is raised."""
+    """Do one job, record it for the sweep, and return its score."""
     hydra_config = HydraConfig.get()
     folder, sweeping = Path(hydra_config.runtime.output_dir), hydra_config.mode == RunMode.MULTIRUN
     (folder / RESULT_MARK).touch()
@@ -102,7 +103,7 @@ def run_job(work: Callable[[Run], Verdict], config: DictConfig) -> float:
         }
         (folder / SCORE).write_text(json.dumps(record), "utf-8")
     elif verdict.failure:
-        raise InputError(verdict.failure)
+        _failures.append(verdict.failure)
     return next(iter(verdict.figures.values()), math.nan)
 
 
@@ -149,7 +150,8 @@ class Ranking(Callback):
                 write_table(temporary, header, rows)
         show_table(header, rows)
         log.info("Table: %s\nTensorBoard: tensorboard --logdir %s", min(outputs, default=folder) / "sweep.csv", folder)
-        _failed_jobs.extend(job["failure"] for job in jobs if job["failure"])
+        if failed := [job["failure"] for job in jobs if job["failure"]]:
+            _failures.append(f"{len(failed)} of the sweep's {len(jobs)} jobs failed, the first with: {failed[0]}")
 
 
 def launch(task: Callable[[DictConfig], float], name: str, keys: Any) -> None:
@@ -158,8 +160,8 @@ def launch(task: Callable[[DictConfig], float], name: str, keys: Any) -> None:
     try:
         sys.argv[1:] = for_hydra(sys.argv[1:], [x.name for x in fields(keys)])
         hydra.main(str(CONF), name, "1.3")(task)()
-        if _failed_jobs:
-            raise InputError(f"{len(_failed_jobs)} of the sweep's jobs failed, the first with: {_failed_jobs[0]}")
+        if _failures:
+            raise InputError(_failures.pop())
     except (InputError, OSError) as error:
         sys.exit(f"error: {error}")
     except (HydraException, OmegaConfBaseException) as error:

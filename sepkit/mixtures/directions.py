@@ -25,7 +25,7 @@ class Directions:
     def of(cls, audio: Tensor, rate: int) -> "Directions":
         spectra = Frames.lasting(0.064, rate, 2).stft(audio / audio.abs().max().clamp(min=1e-30))
         energy = blur(blur(power(spectra).sum(0)), 1, -2)[1:-1, 1:-1].flatten()
-        loud = energy.topk(min(max(1, len(energy) // 5), 10 * MOST_REGIONS)).indices
+        loud = energy.topk(min(max(1, len(energy) // 5), 10 * MOST_REGIONS, 2**24 // len(audio) ** 2)).indices
         n_bins = spectra.shape[-1] - 2
         regions = spectra.unfold(1, 3, 1).unfold(2, 3, 1)[:, loud // n_bins, loud % n_bins].flatten(-2).transpose(0, 1)
         covariance = regions @ regions.mH / (energy[loud, None, None] + tiny(energy))
