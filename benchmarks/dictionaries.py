@@ -15,7 +15,7 @@ from sepkit.mixtures.finetuning import Finetuning, Tuner
 OPTIONS = arguments(__doc__, ("paper", "ideas"), casts=2, figure="fig5.png")
 RATE, SIZES = 8000, (75, 100, 150, 300, 500)
 PAPER = Training(learner="lewicki", frame_s=0.008, redundancy=2, n_bases=6, steps=60, n_exemplars=1)
-AS_PRINTED = BasisPursuit(completed=False, overlap=1)
+AS_PRINTED = BasisPursuit(completed=False, overlap=2)
 PRINTED = {
     "full": ("28 to 30.2", "", ""),
     "reduced": ("26.5 to 28", "15.1 to 19.5", "11.5 to 14.6"),
@@ -91,7 +91,7 @@ def ideas():
     method, scenarios, names = BasisPursuit(overlap=2), ("3 from 2", "2 from 1"), speakers(OPTIONS)
     models = [[sepkit.train(x, RATE, n_exemplars=1) for x in heard[:3]] for heard, _ in CASTS]
     yield "each speaker's own model", *scores(models, method, scenarios)[0]
-    for tol in (0.03, 0.003):
+    for tol in (0.03, 0.004):
         yield f"the same at `tol={tol}`", *scores(models, replace(method, tol=tol), scenarios[:1])[0], ""
     yield "with `feedback=1`", *scores(models, replace(method, feedback=1), scenarios)[0]
     pairs = [tuned(own[:2], heard[:2]) for own, (heard, _) in zip(models, CASTS, strict=True)]

@@ -57,7 +57,7 @@ def problems():
 
 
 def row(work, ours, peer, theirs, note):
-    return work, f"{1000 * ours:.3g}", peer, f"{1000 * theirs:.4g}", f"{theirs / ours:.2f}×", note
+    return work, f"{1000 * ours:.3g}", peer, f"{1000 * theirs:.5g}", f"{theirs / ours:.2f}×", note
 
 
 def lasso_rows():

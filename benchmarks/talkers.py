@@ -90,13 +90,13 @@ def real_time():
     heard, tests = cast(OPTIONS, 0, 16_000)
     training_s, first = timed(lambda: sepkit.train(heard[0], 16_000))
     yield f"training on {len(heard[0]) / 16_000:.0f} s of speech", f"{training_s:.1f} s"
-    models, truth = [first, *(sepkit.train(x, 16_000, steps=1) for x in heard[1:3])], tests[:3].repeat(1, 5)
+    models, truth = [first, *(sepkit.train(x, 16_000, steps=1) for x in heard[1:3])], tests[:3].repeat(1, 10)
     for mixing, given in itertools.product((MIXING["3 from 2"], torch.ones(1, 3)), (models, None)):
         if given or len(mixing) > 1:
             spent, _ = timed(lambda: sepkit.separate(mixing.to(truth) @ truth, 16_000, dictionaries=given, n_sources=3))
             yield (
                 f"3 from {len(mixing)}, {'with' if given else 'no'} dictionaries, matrix estimated",
-                f"{30 / spent:.0f}× real time",
+                f"{60 / spent:.0f}× real time",
             )
 
 

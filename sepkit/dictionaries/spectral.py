@@ -113,7 +113,7 @@ def explain(targets: Tensor, dictionaries: list[Tensor], steps: int = 12) -> Ten
             shares = logs.softmax(-1).clamp_(min=1e-20)
             logs.mul_(SHARPENING).add_(inner(rows / inner(shares, columns), probes).log_(), alpha=EAGERNESS)
         logs, chosen = logs.topk(min(SHORTLIST * (2 * len(dictionaries) - 1), len(atoms)), sorted=False)
-        own, own_cost = atoms[chosen], cost[chosen]
+        own, own_cost = functional.embedding(chosen, atoms), cost[chosen]
         for _ in range(SPARSE_STEPS):
             ratio = rows[:, None] / (logs.softmax(-1)[:, None] @ own)
             logs.mul_(SHARPENING).add_(((ratio @ own.mT)[:, 0] / own_cost).log_(), alpha=EAGERNESS)

@@ -124,11 +124,11 @@ def _estimated(
     if not models:
         return columns, clear
     *_, sources = Unmixer(Mixing.of(columns), [None] * columns.shape[1], rate).stages(
-        sample[:, : 12 * rate], passes=1, steps=0
+        sample[:, : 6 * rate], passes=1, steps=0
     )
     bands, shares = spectral.Bands(spectral.FRAME_S[0], rate, sample.device), []
     for spectra in bands.frames.stft(sources):
-        sizes, _ = fitted(spectra, bands, [model.exemplars[0] for model in models], 6)
+        sizes, _ = fitted(spectra, bands, [model.exemplars[0][::4] for model in models], 3)
         shares.append(sizes.sum((1, 2)) / sizes.sum())
     merit = torch.stack(shares, 1).nan_to_num(0)
     if len(models) == 1:
@@ -140,5 +140,5 @@ def _estimated(
 
 def _unlikeness(spectra: Tensor, bands: spectral.Bands, model: SourceModel) -> Tensor:
     """The share of a spectrogram's magnitude that one dictionary fails to explain."""
-    sizes, _ = fitted(spectra, bands, [model.exemplars[0]], 6)
+    sizes, _ = fitted(spectra, bands, [model.exemplars[0][::4]], 4)
     return ((sizes[0] - spectra.abs()).abs().sum() / spectra.abs().sum()).nan_to_num(0)

@@ -24,7 +24,7 @@ class BasisPursuit:
 
     Attributes:
         tol: Of the linear programme. Below 1e-3 it is solved by the exact, much slower method.
-        overlap: Frames that cover each sample: 1, 2, 4 or 8.
+        overlap: Frames that cover each sample: 2, 4 or 8.
         completed: Add the atoms' quadrature twins and Fourier atoms. The paper uses the learned atoms alone.
         noise: Standard deviation of noise in the channels, which then goes to the residual.
         feedback: Rounds in which the atoms adapt to a first separation of the sample.
@@ -39,7 +39,7 @@ class BasisPursuit:
     block_s: float = 20.0
 
     def __post_init__(self) -> None:
-        require(self.overlap in (1, 2, 4, 8), f"method.overlap is {self.overlap}, but must be 1, 2, 4 or 8")
+        require(self.overlap in (2, 4, 8), f"method.overlap is {self.overlap}, but must be 2, 4 or 8")
 
     def fit(self, recording: Recording, given: Given) -> "FittedPursuit":
         cast = Cast.of(recording, given)

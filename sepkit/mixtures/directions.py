@@ -8,7 +8,7 @@ from torch import Tensor
 from sepkit.framing import Frames, blur
 from sepkit.kernels import power, tiny, unit
 
-MOST_REGIONS = 6000
+MOST_REGIONS, MOST_CANDIDATES = 6000, 1000
 WIDTH = 0.025
 """Radians within which directions count as one; sources 10° (0.17) apart are well resolved."""
 MOST_SOURCES = 8
@@ -46,18 +46,19 @@ class Directions:
         """(n_channels, MOST_SOURCES) real directions, most distinct first, and how many stand clear."""
         largest = self.vectors.take_along_dim(self.vectors.abs().argmax(1, keepdim=True), 1)
         points = unit((self.vectors * largest.conj()).real)
-        apart = (1 - (points @ points.T).square()).clamp_(min=0)
+        candidates = points[:: 1 + len(points) // MOST_CANDIDATES]
+        apart = (candidates @ points.T).square_().neg_().add_(1).clamp_(0, 0.1)
         density = torch.exp(apart / (-2 * WIDTH**2)) @ self.weights
         surroundings = torch.exp(apart.div_(-2 * (3 * WIDTH) ** 2)) @ self.weights
         # Between two sources the regions lie along a line, where a kernel three times as wide holds thrice as much.
         merit, columns, heights = density - surroundings / 2.2, [], []
         for _ in range(MOST_SOURCES):
             height, place = merit.max(0)
-            column = points[place]
+            column = candidates[place]
             for _ in range(5):
                 along = points @ column
                 column = unit((self.weights.square() * torch.exp((along.square() - 1) / WIDTH**2) * along) @ points)
-            merit = merit.masked_fill(1 - (points @ column).square() < (3.5 * WIDTH) ** 2, -torch.inf)
+            merit = merit.masked_fill(1 - (candidates @ column).square() < (3.5 * WIDTH) ** 2, -torch.inf)
             columns.append(column * column[column.abs().argmax()].sign())
             heights.append(height)
         clear = torch.stack(heights) > max(0.01 * float(heights[0]), 3 * float(self.weights.median()))

@@ -87,10 +87,10 @@ class Unmixer:
             yield self.by_own_power(sources)
         else:
             yield (sources := self.by_own_power(self._at_each_resolution(sources, self.mixing.sparse_guess)))
-            for _ in range(passes):
+            for count in range(passes):
                 if any(self.exemplars):
-                    # An estimate this clean finds its exemplars in one step.
-                    sources = self.by_dictionaries(sources, 1, jointly=False)
+                    # An estimate this clean finds its exemplars in one step, and later at first sight.
+                    sources = self.by_dictionaries(sources, int(count == 0), jointly=False)
                     yield (sources := (sources + self.by_own_power(sources)) / 2)
                 else:
                     yield (sources := self.by_own_power(self.by_own_power(sources)))
