@@ -135,10 +135,19 @@ class Detector:
         guesses = Pulses.at(times[wanted], kind, self.gains.usual[kind])
         return self.refit(residual, missing, guesses, expected=guesses.time)
 
+    def left_over(self, pulses: Pulses) -> Tensor:
+        """Which are mere traces beside a clear pulse. In digital silence, even its fitting error looks like one."""
+        if not len(pulses):
+            return pulses.gain > 0
+        size = pulses.gain * self.templates.waves.norm(dim=(1, 2))[pulses.kind]
+        near = (around(pulses.time, math.inf) - pulses.time[:, None]).abs() < self.fitter.size
+        return size < 0.02 * (around(size * (pulses.evidence > CLEAR), 0.0) * near).amax(1)
+
     def accepted(self, pulses: Pulses) -> Pulses:
         """Those of the sorted candidates that are likelier than not to be pulses, with their confidence."""
         gain_odds = self.gains.log_odds(pulses.gain, pulses.gain_variance, pulses.kind)
         alone = strongest(pulses, pulses.evidence + gain_odds, self.width, self.unlike)
+        alone &= ~self.left_over(pulses)
         pulses, evidence = pulses[alone], pulses.evidence[alone].clamp(min=1)
         # Under a loud background, little evidence is just what a true pulse would give.
         usual = torch.full_like(evidence, self.usual_evidence)

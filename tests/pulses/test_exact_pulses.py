@@ -8,6 +8,7 @@ from scipy import signal
 
 import sepkit
 from sepkit import scenes
+from sepkit.cli import demo
 from sepkit.methods import Pulse
 from tests.helpers import RATE, mistakes, ring, scene_at, share_labelled_right, snr, stun, voice
 
@@ -104,6 +105,10 @@ def test_an_offset_and_digital_silence_do_no_harm():
         audio=scene.known + scene.background * (torch.arange(len(scene.known)) // 20_000 % 2) + 3,
         most_mistakes=1,
     )
+
+
+def test_the_built_in_example_with_its_digital_silence_has_no_false_pulses():
+    check(scenes.paper_scene(demo.speech("low", 14_700, 7.5)), 35)
 
 
 def test_clipped_pulses_are_labelled_and_leave_no_inverted_tops_behind():
