@@ -43,10 +43,9 @@ def test_dictionaries_separate_one_channel(talkers, method, least_db, device):
 @pytest.mark.parametrize("method", ["wiener", "basis_pursuit"])
 def test_dictionaries_help_with_two_channels_even_if_one_source_has_none(talkers, method):
     models, truth = talkers
-    truth, mixing = (
-        torch.cat([truth, 0.04 * torch.randn(1, truth.shape[1])]),
-        panned(15.0, 75, 135) * torch.tensor([1, 3, 0.5]),
-    )
+    scales = torch.tensor([1, 3, 0.5])  # the columns need not have norm 1
+    truth = torch.cat([truth, 0.04 * torch.randn(1, truth.shape[1])]) / scales[:, None]
+    mixing = panned(15.0, 75, 135) * scales
     results = [
         sepkit.separate(mixing @ truth, 8000, mixing=mixing, dictionaries=x, method=method) for x in (None, models)
     ]
