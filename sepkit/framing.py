@@ -80,8 +80,15 @@ class Frames:
 
 def cut_at(signal: Tensor, starts: Tensor, size: int) -> Tensor:
     """(n_starts, ..., size) excerpts, with zeros where they pass the signal's ends."""
-    padded = functional.pad(signal, (size, size))
-    return padded.unfold(-1, size, 1).movedim(-2, 0)[starts.clamp(-size, signal.shape[-1]) + size]
+    signal = functional.pad(signal, (0, size)) if signal.shape[-1] < size else signal
+    inside = starts.clamp(0, signal.shape[-1] - size)
+    excerpts = signal.unfold(-1, size, 1).movedim(-2, 0).index_select(0, inside)
+    # Only the few that pass an end are mended, which saves a padded copy of the whole signal.
+    rows = (inside != starts).nonzero()[:, 0]
+    index = starts[rows, None] + indices(size, starts)
+    within = index.clamp(0, signal.shape[-1] - 1)
+    excerpts[rows] = (signal[..., within] * (within == index)).movedim(-2, 0)
+    return excerpts
 
 
 def place_at(excerpts: Tensor, starts: Tensor, length: int) -> Tensor:
@@ -94,8 +101,12 @@ def place_at(excerpts: Tensor, starts: Tensor, length: int) -> Tensor:
 
 def delay(samples: Tensor, size: int) -> Tensor:
     """(..., size // 2 + 1) factors that delay a spectrum by a number of samples, whole or not."""
-    angle = samples[..., None] * (ramp(size // 2 + 1, samples) * (-2 * math.pi / size))
-    return torch.complex(angle.cos(), angle.sin())
+    # Each is a coarse turn times a fine one, which takes far fewer sines.
+    count, fine = size // 2 + 1, 2 ** (size.bit_length() // 2)
+    bins = torch.cat([ramp(fine, samples), ramp(-(-count // fine), samples) * fine])
+    angle = samples[..., None] * (bins * (-2 * math.pi / size))
+    turns = torch.complex(angle.cos(), angle.sin())
+    return (turns[..., fine:, None] * turns[..., None, :fine]).flatten(-2)[..., :count]
 
 
 def _delayed(excerpts: Tensor, samples: Tensor) -> Tensor:

@@ -90,7 +90,7 @@ def separate_file(job: Job, item: Item, device: torch.device, shrink: int = 1) -
     if summary := results.reusable(item.folder, fingerprint, overwrite=job.overwrite):
         return Outcome(item, "kept", summary)
 
-    with ExitStack() as stack, torch.no_grad():
+    with ExitStack() as stack, torch.inference_mode():
         file = stack.enter_context(open_audio(item.path, device, job.track))
         whole, rate = file.recording, file.recording.rate
         start, stop = (

@@ -7,6 +7,10 @@ from torch.nn import functional
 _CHUNK_ELEMENTS = {"cpu": 2**19, "cuda": 2**26}
 _LARGE_PRODUCT = 2**23
 
+# glibc keeps freed blocks for reuse up to the largest size that it has seen freed, at most 32 MB. Until then
+# it returns each large temporary to the kernel, and the page faults can cost more than the arithmetic.
+torch.empty(2**25 - 2**16, dtype=torch.uint8, device="cpu")
+
 
 def chunk_rows(row_size: int, like: Tensor) -> int:
     """How many rows to work on at once: what fits a CPU's cache, or fills a GPU."""

@@ -1,5 +1,6 @@
 """What both commands do around their own work: start Hydra, report mistakes plainly, and rank a sweep."""
 
+import gc
 import hashlib
 import json
 import logging
@@ -157,6 +158,7 @@ class Ranking(Callback):
 def launch(task: Callable[[DictConfig], float], name: str, keys: Any) -> None:
     """Run a Hydra task on this process's command line, and exit with one plain message if the user erred."""
     os.environ["HYDRA_FULL_ERROR"] = "1"  # which makes Hydra raise, where it would print a traceback
+    gc.freeze()  # searching the loaded modules for garbage, again at exit, takes a third of a second
     try:
         sys.argv[1:] = for_hydra(sys.argv[1:], [x.name for x in fields(keys)])
         hydra.main(str(CONF), name, "1.3")(task)()

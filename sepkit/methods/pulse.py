@@ -24,7 +24,7 @@ class Pulse:
 
     sensitivity: float = 1.0
     variation: bool = True
-    block_s: float = 60.0
+    block_s: float = 120.0
 
     def __post_init__(self) -> None:
         require(self.sensitivity > 0, f"method.sensitivity is {self.sensitivity}, but must be positive")

@@ -5,6 +5,7 @@ from functools import cache
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from sepkit.convoy import shared
 from sepkit.framing import blur, fast_size
@@ -42,14 +43,19 @@ def predictor(periodogram: Tensor, order: int = ORDER) -> Tensor:
 def _levinson(periodograms: Tensor, order: int) -> Tensor:
     # The batch lies along the last axis, so that each step of the recursion is a few long vector operations.
     lags = _cosines(periodograms.shape[1], order, periodograms.device) @ periodograms.double().T
-    error = lags[0] * (1 + DYNAMIC_RANGE) + SILENCE
-    backwards, taps = lags.flip(0), torch.zeros_like(lags)
-    taps[0] = 1
-    for k in range(1, order + 1):
-        reflection = (taps[:k] * backwards[order - k : order]).sum(0).div_(error).clamp_(-0.99999, 0.99999)
-        taps[1 : k + 1].addcmul_(taps[:k].flip(0), reflection, value=-1)
-        error.addcmul_(error, reflection.square_(), value=-1)
-    return (taps * error.rsqrt()).T.to(periodograms.dtype, memory_format=torch.contiguous_format)
+    level = lags[0] * (1 + DYNAMIC_RANGE) + SILENCE
+    # In Schur's form, which needs no sums. The taps so far and the correlations that they leave obey one
+    # recursion and lie at different lags, so one array holds both; where they meet it holds 1 + the error.
+    forward, spare = lags.div_(level), torch.empty_like(lags)
+    backward = functional.pad(forward, (0, 0, order, 0))
+    forward[0], backward[order] = 1, 2
+    for k in range(order):
+        reflection = forward[k + 1] / (1 - backward[order])
+        delayed = backward[order - 1 - k : 2 * order - k]
+        forward, spare = torch.addcmul(forward, delayed, reflection, out=spare), forward
+        delayed.addcmul_(spare, reflection)
+    taps = forward.mul_(((backward[order] - 1) * level).rsqrt_())
+    return taps.T.to(periodograms.dtype, memory_format=torch.contiguous_format)
 
 
 def frame_size(rate: int, least: float = 0) -> int:
@@ -94,6 +100,9 @@ class Gaps:
         count = max(1, min(MOST_MISSING, int(missing.sum(-1).max())))
         nearness, index = (missing * (size - (indices(size, missing) - size * 2 // 5).abs())).topk(count)
         return cls(index, nearness > 0)
+
+    def __getitem__(self, rows: Tensor) -> "Gaps":
+        return Gaps(self.index[rows], self.real[rows])
 
     def fill(self, whitened: Tensor, response: Tensor) -> Tensor:
         """The changes to the missing samples that leave (..., n_rows, n_bins) whitened spectra least."""

@@ -106,10 +106,11 @@ class Rhythm:
         All candidates are updated at once, so belief travels one link in each sweep.
         """
         odds, rate = support.double().clamp(max=40).exp(), torch.zeros_like(times)
+        belief = torch.zeros_like(times)
         for _ in range(SWEEPS):
-            belief = 1 - 1 / (1 + odds * (self.stray_rate + rate))
+            before, belief = belief, 1 - 1 / (1 + odds * (self.stray_rate + rate))
             senders = (belief > 0.003).nonzero()[:, 0]
-            if not len(senders):
+            if not len(senders) or (belief - before).abs().max() < 1e-3:
                 break
             index, intervals = _earlier(times, senders)
             offered = density[_bins(intervals)] * (intervals > SHORTEST_S)

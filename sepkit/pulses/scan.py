@@ -1,5 +1,6 @@
 """Propose pulses: a matched filter over the whole signal, whitened against the local background."""
 
+import math
 from dataclasses import replace
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from sepkit.framing import fast_size, frame, overlap_add, sine_window
-from sepkit.kernels import indices, power, tiny
+from sepkit.kernels import chunk_rows, indices, power, tiny
 from sepkit.pulses import background
 from sepkit.pulses.templates import Pulses, Templates
 
@@ -45,6 +46,22 @@ def scan(signal: Tensor, templates: Templates, *, spacing: int, least_z: float) 
         spacing: Samples within which only the highest peak is proposed.
         least_z: Least height of a peak, in standard errors.
     """
+    size = background.frame_size(templates.rate)
+    grid = math.lcm(spacing, size // 2)
+    margin = grid * math.ceil((2 * size + templates.length + spacing) / grid)
+    step = max(8 * margin, chunk_rows(len(signal), signal) // grid * grid)
+    parts = []
+    for start in range(0, signal.shape[-1], step):
+        first = max(0, start - margin)
+        found = _scan(signal[:, first : start + step + margin], templates, spacing, least_z)
+        time = found.time + first
+        parts.append(
+            replace(found, time=time, rival_time=time)[(time.round() >= start) & (time.round() < start + step)]
+        )
+    return Pulses.joined(parts)
+
+
+def _scan(signal: Tensor, templates: Templates, spacing: int, least_z: float) -> Pulses:
     length, lead = signal.shape[-1], templates.lead
     spectra, response, hop = whitening(signal, templates.rate)
     precision = power(response)
@@ -61,9 +78,10 @@ def scan(signal: Tensor, templates: Templates, *, spacing: int, least_z: float) 
     norm = torch.einsum("ctf,kcf->kt", precision, shape).clamp_(min=tiny(shape))
     place = (indices(cells.shape[1], cells) * spacing + spacing // 2 + templates.reach(0.5)).clamp_(max=length - 1)
     before = place // hop
-    norm = norm[:, before] * window[place % hop + hop].square() + norm[:, before + 1] * window[place % hop].square()
+    share = window.square().view(2, hop).index_select(1, place - before * hop)
+    norm = (norm.index_select(1, before) * share[1]).addcmul_(norm.index_select(1, before + 1), share[0])
 
-    heights = cells.amax(-1) * norm.rsqrt()
+    heights = functional.max_pool1d(cells.flatten(1), spacing) * norm.rsqrt()
     best = heights.amax(0)
     cell = (peaks(best) & (best > least_z)).nonzero()[:, 0]
     kind = heights[:, cell].argmax(0)
