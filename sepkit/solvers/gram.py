@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from sepkit.kernels import inner, tiny
+from sepkit.kernels import gaussian, generator, inner, tiny
 
 
 @dataclass(frozen=True)
@@ -37,9 +37,7 @@ class Gram:
             basis = (exact @ vectors).mT * torch.where(values > 0, values.rsqrt(), 0)[..., None]
             bulk = torch.zeros_like(values[:, :1])
         else:
-            values, vectors = torch.linalg.eigh(exact @ exact.mT)
-            values = values.clamp(min=0)
-            middle = values.median(-1, keepdim=True).values
+            middle, values, vectors = _spectrum(exact @ exact.mT, 8 * eps)
             apart = (values - middle).abs() > 8 * eps * values[:, -1:]
             rank = max(1, int(apart.sum(-1).max()))
             order = (~apart).argsort(dim=-1, stable=True)[:, :rank]
@@ -62,3 +60,21 @@ class Gram:
     @property
     def largest(self) -> Tensor:
         return torch.maximum(self.values.amax(-1, keepdim=True), self.bulk).clamp(min=tiny(self.bulk))
+
+
+def _spectrum(gram: Tensor, rounding: float) -> tuple[Tensor, Tensor, Tensor]:
+    """The commonest eigenvalue; and, in rising order, at least those that differ from it, with their vectors.
+
+    Where most atoms are orthonormal few differ, and a random sketch finds them (Halko et al. 2011).
+    """
+    size = gram.shape[-1]
+    middle = gram.diagonal(dim1=-2, dim2=-1).median(-1, keepdim=True).values
+    rest = gram - middle.expand(-1, size).diag_embed()
+    if size >= 128 and ((rest.abs() < rounding * middle[..., None]).count_nonzero((1, 2)) > size**2 // 2).all():
+        span = torch.linalg.qr(rest @ gaussian((size, size // 4), generator(0), gram)).Q
+        inside = span.mT @ rest @ span
+        if ((rest - span @ inside @ span.mT).norm(dim=(1, 2)) < rounding * size**0.5 * middle[:, 0]).all():
+            values, vectors = torch.linalg.eigh(inside)
+            return middle, (values + middle).clamp(min=0), span @ vectors
+    values, vectors = torch.linalg.eigh(gram)
+    return values.median(-1, keepdim=True).values.clamp(min=0), values.clamp(min=0), vectors

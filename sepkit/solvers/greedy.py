@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from sepkit.errors import require
-from sepkit.kernels import chunk_rows, inner, tiny
+from sepkit.kernels import chunk_rows, greatest, inner, tiny
 from sepkit.solvers.layout import Layout
 from sepkit.solvers.result import SparseCode
 
@@ -49,7 +49,9 @@ def _pursue(pull: Tensor, gram: Tensor, n_steps: int) -> tuple[Tensor, Tensor]:
     values, inverse = pull.new_zeros(n_steps, len(pull)), pull.new_zeros(n_steps, n_steps, len(pull))
     left = pull
     for k in range(n_steps):
-        strength, chosen = left.abs().max(-1)
+        chosen = greatest(left.abs())[:, 0]
+        pulled = left.gather(-1, chosen[:, None])[:, 0]
+        strength = pulled.abs()
         if k == 0:
             floor = 16 * eps * strength
         rows[k] += chosen
@@ -58,7 +60,7 @@ def _pursue(pull: Tensor, gram: Tensor, n_steps: int) -> tuple[Tensor, Tensor]:
         novel = 1 - within.square().sum(0)
         scale = torch.where((novel > 16 * eps) & (strength > floor), novel.rsqrt(), 0)
         inverse[k, :k], inverse[k, k] = (known * within[:, None]).sum(0) * -scale, scale
-        values.addcmul_(inverse[k], scale * left.gather(-1, chosen[:, None])[:, 0])
+        values.addcmul_(inverse[k], scale * pulled)
         if k < n_steps - 1:
             weights = -values[: k + 1].T.contiguous()
             left = functional.embedding_bag(rows[: k + 1].T, gram, mode="sum", per_sample_weights=weights).add_(pull)

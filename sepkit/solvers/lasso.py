@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from sepkit.errors import InputError
+from sepkit.solvers.active_set import MOST_ATOMS, MOST_STEPS, active_set
 from sepkit.solvers.admm import admm
 from sepkit.solvers.bounded import within_bound
 from sepkit.solvers.problem import Problem
@@ -36,6 +37,9 @@ def lasso(
 ) -> SparseCode:
     """Minimise ½‖frame − codes @ atoms‖² + ‖penalty · codes‖₁ for each frame, by the fastest solver.
 
+    Frames with sparse codes are solved exactly by an active set, and the others by ADMM. A warm start or a
+    loose tolerance goes to ADMM alone, which then needs few steps.
+
     Args:
         frames: (..., n_frames, frame_size) signals, each coded on its own.
         atoms: (..., n_atoms, frame_size) dictionary, one atom per row. Leading axes broadcast.
@@ -47,7 +51,7 @@ def lasso(
         initial: Codes to start from.
         nonnegative: Allow no code below zero.
         tol: A frame stops when its objective is estimated to be within this share of the optimum, and its
-            duality gap proves it within 1 to 8 times that: 1 for up to 6 active atoms, 8 from 48 on.
+            duality gap proves it within 1 to 12 times that: 1 for up to 3 active atoms, 12 from 36 on.
         max_iter: Most steps for a frame.
     """
     if bound is not None and penalty is None:
@@ -55,4 +59,7 @@ def lasso(
         return within_bound(solve, frames, atoms, bound, shared=shared_bound, tol=tol)
     if penalty is None or bound is not None:
         raise InputError("give lasso either a penalty or a bound")
-    return admm(Problem.of(frames, atoms, penalty, initial, nonnegative, tol), max_iter)
+    problem = Problem.of(frames, atoms, penalty, initial, nonnegative, tol)
+    if initial is not None or tol > 0.01 or max_iter < 2 * MOST_STEPS or problem.layout.atoms.shape[1] > MOST_ATOMS:
+        return problem.solve(partial(admm, max_iter=max_iter))
+    return problem.solve(partial(active_set, max_iter=MOST_STEPS), partial(admm, max_iter=max_iter - MOST_STEPS))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -15,6 +16,18 @@ from sepkit.solvers.rounds import Advance, State, run_rounds, take
 
 
 @dataclass(frozen=True)
+class Stage:
+    """A solver, for `run_rounds`. `prepare` adds its own variables to the state, given any warm start."""
+
+    prepare: Callable[[State, Tensor | None], State]
+    advance: Advance
+    max_iter: int
+    stride: int
+    capacity: int | None = None
+    refill: bool = True
+
+
+@dataclass(frozen=True)
 class Problem:
     """min ½‖frame − codes @ atoms‖² + ‖penalty · codes‖₁ for each frame.
 
@@ -23,7 +36,6 @@ class Problem:
     """
 
     layout: Layout
-    gram: Gram
     penalty: Tensor
     initial: Tensor | None
     nonnegative: bool
@@ -54,11 +66,15 @@ class Problem:
             )
         if initial is not None:
             initial = layout.fold(initial, "initial").expand(-1, -1, layout.atoms.shape[1])
-        return cls(layout, Gram.of(layout.atoms), penalty, initial, nonnegative, tol, dtype)
+        return cls(layout, penalty, initial, nonnegative, tol, dtype)
 
-    def magnitude(self, pull: Tensor) -> Tensor:
+    @cached_property
+    def gram(self) -> Gram:
+        return Gram.of(self.layout.atoms)
+
+    def magnitude(self, pull: Tensor, out: Tensor | None = None) -> Tensor:
         """How hard each atom is pulled in a direction that its code may take."""
-        return pull.clamp(min=0) if self.nonnegative else pull.abs()
+        return torch.clamp(pull, min=0, out=out) if self.nonnegative else torch.abs(pull, out=out)
 
     def excess(self, values: Tensor, threshold: Tensor, out: Tensor | None = None) -> Tensor:
         """What soft thresholding takes away from `values`."""
@@ -83,10 +99,8 @@ class Problem:
         gap += codes.abs().mul_(penalty).sum(-1, keepdim=True) - scale * on_codes - rounding * state["energy"]
         return gap, (scale * (overlap - scale * misfit / 2)).clamp_(min=0), apart
 
-    def solve(
-        self, prepare: Callable[[State, Tensor | None], State], advance: Advance, *, max_iter: int, stride: int
-    ) -> SparseCode:
-        """Run a solver, whose `prepare` adds its own variables to the state, given any warm start."""
+    def solve(self, *stages: Callable[["Problem"], Stage]) -> SparseCode:
+        """Run solvers in turn, each on the frames that the last one left unfinished."""
         frames, atoms = self.layout.frames, self.layout.atoms
         level = frames.abs().amax(-1, keepdim=True)
         level = torch.where(level > 0, level, 1)
@@ -94,7 +108,7 @@ class Problem:
         answers = inner(frames, atoms).contiguous()
         pending = (answers if self.nonnegative else answers.abs_()).sub_(self.penalty).amax(-1) > 0
 
-        def start(rows: Tensor) -> State:
+        def start(stage: Stage, rows: Tensor) -> State:
             own_level = take(level, rows)
             own = take(frames, rows) / own_level
             state = {
@@ -103,7 +117,22 @@ class Problem:
                 "energy": dot(own, own),
             }
             state["peak"] = state["pull"].abs().amax(-1, keepdim=True).clamp_(min=tiny(own))
-            return state | prepare(state, None if self.initial is None else take(self.initial, rows) / own_level)
+            return state | stage.prepare(state, None if self.initial is None else take(self.initial, rows) / own_level)
 
-        result = run_rounds(start, advance, answers.zero_(), pending, max_iter=max_iter, stride=stride)
-        return self.layout.result(replace(result, codes=result.codes.mul_(level).to(self.dtype)))
+        spent = torch.zeros_like(pending, dtype=torch.long)
+        answers.zero_()
+        for make in stages:
+            if pending.any():
+                stage = make(self)
+                result = run_rounds(
+                    partial(start, stage),
+                    stage.advance,
+                    answers,
+                    pending,
+                    max_iter=stage.max_iter,
+                    stride=stage.stride,
+                    capacity=stage.capacity,
+                    refill=stage.refill,
+                )
+                pending, spent = ~result.converged, spent + result.iterations
+        return self.layout.result(SparseCode(answers.mul_(level).to(self.dtype), ~pending, spent))

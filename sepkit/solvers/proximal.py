@@ -1,10 +1,12 @@
 """The lasso by proximal gradient steps: ISTA and FISTA."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from sepkit.kernels import dot
-from sepkit.solvers.problem import Problem
+from sepkit.solvers.problem import Problem, Stage
 from sepkit.solvers.result import SparseCode
 from sepkit.solvers.rounds import State
 
@@ -24,7 +26,9 @@ def ista(
 
     The arguments are those of `lasso`. A frame stops once its duality gap proves it within `tol`.
     """
-    return _descend(Problem.of(frames, atoms, penalty, initial, nonnegative, tol), max_iter, accelerate=False)
+    return Problem.of(frames, atoms, penalty, initial, nonnegative, tol).solve(
+        partial(_descend, max_iter=max_iter, accelerate=False)
+    )
 
 
 @torch.no_grad()
@@ -43,10 +47,12 @@ def fista(
     A frame's momentum restarts whenever it points uphill (O'Donoghue and Candès 2015).
     The arguments are those of `lasso`. A frame stops once its duality gap proves it within `tol`.
     """
-    return _descend(Problem.of(frames, atoms, penalty, initial, nonnegative, tol), max_iter, accelerate=True)
+    return Problem.of(frames, atoms, penalty, initial, nonnegative, tol).solve(
+        partial(_descend, max_iter=max_iter, accelerate=True)
+    )
 
 
-def _descend(problem: Problem, max_iter: int, *, accelerate: bool) -> SparseCode:
+def _descend(problem: Problem, max_iter: int, *, accelerate: bool) -> Stage:
     step = 1 / problem.gram.largest
 
     def prepare(state: State, initial: Tensor | None) -> State:
@@ -70,4 +76,4 @@ def _descend(problem: Problem, max_iter: int, *, accelerate: bool) -> SparseCode
         gap, dual, _ = problem.bounds(state, codes, codes, state["pull"] - problem.gram.apply(codes))
         return codes, (gap <= problem.tol * dual)[..., 0]
 
-    return problem.solve(prepare, advance, max_iter=max_iter, stride=20)
+    return Stage(prepare, advance, max_iter, stride=20)

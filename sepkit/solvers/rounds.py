@@ -10,7 +10,8 @@ from sepkit.kernels import chunk_rows
 from sepkit.solvers.result import SparseCode
 
 State = dict[str, Tensor]
-"""Per-frame tensors, each (n_groups, n_frames, ...). `age` counts a frame's steps, this round's included."""
+"""Per-frame tensors, each (n_groups, n_frames, ...). `age` counts a frame's steps, this round's included.
+An iteration gives up on the frames for which it sets `stuck`."""
 
 Advance = Callable[[State, int], tuple[Tensor, Tensor]]
 """Take a number of steps, updating the state; return each frame's answer and whether it is final."""
@@ -18,7 +19,11 @@ Advance = Callable[[State, int], tuple[Tensor, Tensor]]
 
 def take(values: Tensor, rows: Tensor) -> Tensor:
     """Pick frames by their (n_groups, n) positions in the flattened first two axes."""
-    return values.flatten(0, 1).index_select(0, rows.flatten()).unflatten(0, tuple(rows.shape))
+    values, index = values.flatten(0, 1), rows.flatten()
+    if values.ndim > 1 and values.stride(0) < values.stride(-1):  # frames last in memory, and they stay so
+        values = values.movedim(0, -1)
+        return values.gather(-1, index.expand(*values.shape[:-1], -1)).movedim(-1, 0).unflatten(0, tuple(rows.shape))
+    return values.index_select(0, index).unflatten(0, tuple(rows.shape))
 
 
 def _front(wanted: Tensor, *, padded: bool = False) -> Tensor:
@@ -42,6 +47,7 @@ def run_rounds(
     max_iter: int,
     stride: int,
     capacity: int | None = None,
+    refill: bool = True,
 ) -> SparseCode:
     """Fill in the pending rows of `answers`.
 
@@ -57,27 +63,30 @@ def run_rounds(
         max_iter: Most steps for a frame.
         stride: Most steps in a round.
         capacity: Frames in the pool; by default, what suits the device.
+        refill: Whether frames may join before the pool is empty.
     """
     require(max_iter >= 1, f"max_iter is {max_iter}, but must be at least 1")
     stride = min(stride, max_iter)
     capacity = max(1, (capacity or chunk_rows(answers.shape[-1], answers)) // max(len(answers), 1))
     converged, iterations = ~pending, torch.zeros_like(pending, dtype=torch.long)
     queue, state, size = _front(pending), State(), 0
-    while size or queue.numel():
-        rows, queue = queue[:, : capacity - size], queue[:, capacity - size :]
-        if rows.numel():
-            fresh = start(rows) | {"row": rows, "live": take(pending, rows), "age": torch.zeros_like(rows)}
-            state = {name: torch.cat([state[name], x], 1) for name, x in fresh.items()} if size else fresh
-        state["age"] += stride
-        answer, finished = advance(state, stride)
-        leaving = state["live"] & (finished | (state["age"] + stride > max_iter))
-        slots = leaving.flatten().nonzero()[:, 0]
-        rows = state["row"].flatten()[slots]
-        for target, values in ((answers, answer), (converged, finished), (iterations, state["age"])):
-            target.flatten(0, 1).index_copy_(0, rows, values.flatten(0, 1).index_select(0, slots))
-        state["live"] = state["live"] & ~leaving
-        staying = _front(state["live"], padded=not queue.numel())
-        size = staying.shape[1]
-        if size < leaving.shape[1]:
-            state = {name: take(x, staying) for name, x in state.items()}
+    with torch.inference_mode():  # which takes a third off the cost of calling an operation
+        while size or queue.numel():
+            room = capacity - size if refill or not size else 0
+            rows, queue = queue[:, :room], queue[:, room:]
+            if rows.numel():
+                fresh = start(rows) | {"row": rows, "live": take(pending, rows), "age": torch.zeros_like(rows)}
+                state = {name: torch.cat([state[name], x], 1) for name, x in fresh.items()} if size else fresh
+            state["age"] += stride
+            answer, finished = advance(state, stride)
+            leaving = state["live"] & (finished | (state["age"] + stride > max_iter) | state.pop("stuck", False))
+            slots = leaving.flatten().nonzero()[:, 0]
+            rows = state["row"].flatten()[slots]
+            for target, values in ((answers, answer), (converged, finished), (iterations, state["age"])):
+                target.flatten(0, 1).index_copy_(0, rows, values.flatten(0, 1).index_select(0, slots))
+            state["live"] = state["live"] & ~leaving
+            staying = _front(state["live"], padded=not queue.numel())
+            size = staying.shape[1]
+            if size < leaving.shape[1]:
+                state = {name: take(x, staying) for name, x in state.items()}
     return SparseCode(answers, converged, iterations)
