@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 _CHUNK_ELEMENTS = {"cpu": 2**19, "cuda": 2**26}
-_LARGE_PRODUCT = 2**23
+_LARGE_PRODUCT = 6_000_000
 
 # glibc keeps freed blocks for reuse up to the largest size that it has seen freed, at most 32 MB. Until then
 # it returns each large temporary to the kernel, and the page faults can cost more than the arithmetic.

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from sepkit.dictionaries.learner import Progress, clip_norms
 from sepkit.kernels import inner, tiny, unit
 from sepkit.solvers import Coder, lasso
 
+ADMM_STEPS = 12
 ATOM_STEPS = 8
 PATIENCE = 5
 """Steps for which a new atom is safe from being redrawn."""
@@ -46,7 +48,7 @@ def learn_online(
     *,
     penalty: float,
     solver: Coder = lasso,
-    forgetting: float = 8.0,
+    forgetting: float = 12.0,
     tol: float = 0.05,
 ) -> Iterator[Progress]:
     """Minimise the mean of ½‖frame − codes @ atoms‖² + penalty·‖codes‖₁ over atoms of norm at most 1.
@@ -59,14 +61,16 @@ def learn_online(
         forgetting: At step t the past keeps the weight (1 − 1/t) to this power. 1 is the plain mean.
         tol: The coder's tolerance; rough codes teach as well as exact ones.
     """
+    # A dozen steps of ADMM teach as well as any number; the gradient solvers need all that `tol` takes.
+    coder = partial(lasso, max_iter=ADMM_STEPS) if solver is lasso else solver
     for frames in batches:
-        codes = solver(frames, state.atoms, penalty=penalty, tol=tol).codes
+        codes = coder(frames, state.atoms, penalty=penalty, tol=tol).codes
         residual = frames - inner(codes, state.atoms.mT)
         errors = residual.norm(dim=-1)
         state.step += 1
         fresh, across = 1 - (1 - 1 / state.step) ** forgetting, codes.mT / frames.shape[-2]
-        state.code_moments.lerp_(inner(across, codes.mT), fresh)
-        state.frame_moments.lerp_(inner(across, frames.mT), fresh)
+        state.code_moments.lerp_(across @ codes, fresh)
+        state.frame_moments.lerp_(across @ frames, fresh)
         _improve_atoms(state)
         _redraw_dead_atoms(state, residual, errors)
         yield Progress(state.step, (errors.square() / 2 + penalty * codes.abs().sum(-1)).mean(), errors)

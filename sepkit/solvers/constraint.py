@@ -1,14 +1,16 @@
 """The linear programme's equality constraint, in the form that is cheapest to apply and factorise."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from sepkit.kernels import dot, inner, tiny, unit
+from sepkit.kernels import dot, indices, inner, tiny, unit
 
 MOST_CHANNELS = 8
 KRONECKER_CONDITION = 1e4
+LARGEST_TABLE = 2**22
 
 
 @dataclass(frozen=True)
@@ -93,22 +95,44 @@ class Constraint:
             answer, right = answer.addcmul(direction, length), right.addcmul(image, -length)
         return answer
 
-    def factor(self, scales: Tensor, ridge: float) -> Tensor:
-        """Cholesky factors of `atoms.mT @ diag(scales) @ atoms`, per frame; NaN where there is none."""
+    @cached_property
+    def _tables(self) -> tuple[list[Tensor], Tensor] | None:
+        """Each atom's outer product, packed as a triangle; and where the normal matrix finds its entries."""
+        size, n_channels = self.blocks[0].shape[-1], self.columns.shape[1]
+        if sum(block.numel() for block in self.blocks) * size > 2 * LARGEST_TABLE:
+            return None
+        rows, columns = torch.tril_indices(size, size, device=self.columns.device)
+        place = rows.new_empty(size, size)
+        place[rows, columns] = place[columns, rows] = indices(len(rows), rows)
+        pairs = indices(n_channels**2, rows).view(n_channels, 1, n_channels, 1) * len(rows)
+        tables = [block.mT.index_select(1, rows).mul_(block.mT.index_select(1, columns)).mT for block in self.blocks]
+        return tables, (pairs + place[:, None]).flatten()
+
+    def normal(self, scales: Tensor) -> Tensor:
+        """`atoms.mT @ diag(scales) @ atoms`, per frame."""
+        pairs, size = self.columns[:, :, None] * self.columns[:, None], self.inverse.shape[-1]
+        if self._tables:  # one large product for all frames, and half the arithmetic
+            tables, place = self._tables
+            parts = [part @ table for (part, _), table in zip(self._split(scales), tables, strict=True)]
+            packed = (pairs.flatten(1).T @ torch.stack(parts, -2)).flatten(-2) if pairs.numel() > 1 else parts[0]
+            return packed.gather(-1, place.expand(*packed.shape[:2], -1)).unflatten(-1, (size, size))
         parts = []
         for part, block in self._split(scales):
             weighted = part[:, :, None] * block.mT.contiguous()[:, None]
             parts.append((weighted.flatten(1, 2) @ block).unflatten(1, (scales.shape[1], -1)))
-        normal = parts[0]
-        if self.columns.numel() > 1:
-            pairs = self.columns[:, :, None] * self.columns[:, None]
-            normal = torch.tensordot(pairs, torch.stack(parts), ([0], [0])).permute(2, 3, 0, 4, 1, 5)
-            normal = normal.flatten(-2).flatten(2, 3)
+        if pairs.numel() == 1:
+            return parts[0]
+        normal = torch.tensordot(pairs, torch.stack(parts), ([0], [0])).permute(2, 3, 0, 4, 1, 5)
+        return normal.flatten(-2).flatten(2, 3)
+
+    def factor(self, scales: Tensor, ridge: float) -> Tensor:
+        """Cholesky factors of the `normal` matrices; NaN where there is none."""
+        normal = self.normal(scales)
         diagonal = normal.diagonal(dim1=-2, dim2=-1)
         diagonal += ridge * diagonal.amax(-1, keepdim=True) + self.idle
-        factor, failed = torch.linalg.cholesky_ex(normal.mT)
+        factor, failed = torch.linalg.cholesky_ex(normal.mT, upper=True)  # faster than the lower one
         factor[..., 0, 0].masked_fill_(failed != 0, torch.nan)
-        return factor
+        return factor.mT
 
 
 def solve(factor: Tensor, right: Tensor) -> Tensor:
