@@ -32,7 +32,9 @@ def arguments(description, parts=(), **extra):
         parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     for name, default in extra.items():
         parser.add_argument(f"--{name}", type=type(default), default=default)
-    return parser.parse_args()
+    options = parser.parse_args()
+    options.speech, options.music = (path and path.resolve() for path in (options.speech, options.music))
+    return options
 
 
 def speakers(options):
@@ -52,6 +54,15 @@ def whole(source, rate):
         with open_audio(path) as file:
             parts.append(resample(file.recording.read(0, file.recording.length).mean(0), file.recording.rate, rate))
     return torch.cat(parts)
+
+
+def music(options, k, rate, seconds):
+    """The k-th piece, at an RMS of 1; without `--music`, a speaker stands in."""
+    if not options.music:
+        return speech(options, k, rate, seconds)
+    pieces = sorted(options.music.iterdir())
+    audio = demo.speech(str(pieces[k % len(pieces)]), rate, seconds, k // len(pieces))
+    return (audio / audio.std()).to(options.device)
 
 
 def cast(options, k, rate, seconds=6):
@@ -98,7 +109,10 @@ def adeclick(source, target):
 
 
 def table(title, header, rows):
-    """Print rows as they come."""
-    print(f"\n### {title}\n\n| {' | '.join(header)} |\n|{' --- |' * len(header)}", flush=True)
+    """Print rows as they come, and return the whole table."""
+    lines = [f"\n### {title}\n\n| {' | '.join(header)} |\n|{' --- |' * len(header)}"]
+    print(lines[0], flush=True)
     for row in rows:
-        print("|", " | ".join(f"{x:.1f}" if isinstance(x, float) else str(x) for x in row), "|", flush=True)
+        lines.append(f"| {' | '.join(f'{x:.1f}' if isinstance(x, float) else str(x) for x in row)} |")
+        print(lines[-1], flush=True)
+    return "\n".join(lines) + "\n"

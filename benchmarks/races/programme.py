@@ -1,0 +1,95 @@
+"""The linear programme beside HiGHS, SPAMS's homotopy and cvxpylayers. Times are per frame."""
+
+import cvxpy
+import numpy as np
+import torch
+from common import MIXING, cast, timed
+from cvxpylayers.torch import CvxpyLayer
+from scipy.optimize import linprog
+
+from races import HEADER, aim, columns, race, spams_atoms, spams_lasso, unit_frames
+from sepkit.solvers import basis_pursuit
+
+__all__ = ["HEADER", "problems", "rows"]
+
+
+def problems(options):
+    """Frames and atoms of each scenario, in float64."""
+    heard, tests = cast(options, 0, 8000, 6)
+    dictionaries = [spams_atoms(unit_frames(x), 150).double() for x in heard]
+    for scenario, mixing in MIXING.items():
+        mixing = mixing.to(dictionaries[0])
+        atoms = torch.cat(
+            [torch.kron(x[None].contiguous(), own) for x, own in zip(mixing.T, dictionaries, strict=False)]
+        )
+        frames = (20 * mixing @ tests[: mixing.shape[1]].double()).unflatten(1, (-1, 64)).transpose(0, 1).flatten(1)
+        yield scenario, (frames, atoms)
+
+
+def described(frames, atoms):
+    return f"{atoms.shape[1]} × {len(atoms)}, {len(frames)} frames"
+
+
+def forward_races(frames, atoms, exact_target, loose_target):
+    split, few = columns(torch.cat([atoms, -atoms])), slice(None, None, max(1, len(frames) // 10))
+    right = frames[few].cpu().numpy()
+    theirs, optima = timed(lambda: [linprog(np.ones(split.shape[1]), A_eq=split, b_eq=x).fun for x in right])
+
+    def excess(result):
+        return f"objective {float(result.codes[few].abs().sum()) / sum(optima) - 1:+.0e}"
+
+    ours, result = timed(lambda: basis_pursuit(frames, atoms), 2)
+    yield race(
+        f"exact, {described(frames, atoms)}",
+        ours / len(frames),
+        "HiGHS",
+        theirs / len(right),
+        exact_target,
+        excess(result),
+    )
+    given = columns(frames[::5]), columns(atoms)
+    theirs = timed(lambda: spams_lasso(*given, 1e-5))[0] / given[0].shape[1]
+    ours, result = timed(lambda: basis_pursuit(frames.float(), atoms.float(), tol=0.01), 2)
+    yield race(
+        f"`tol=0.01`, {described(frames, atoms)}", ours / len(frames), "SPAMS", theirs, loose_target, excess(result)
+    )
+
+
+def gradient_race(frames, atoms, target):
+    """The gradient of the first source's energy, with respect to both the frames and the atoms."""
+    codes, frame, matrix = (
+        cvxpy.Variable(len(atoms)),
+        cvxpy.Parameter(atoms.shape[1]),
+        cvxpy.Parameter(tuple(atoms.shape)),
+    )
+    layer = CvxpyLayer(
+        cvxpy.Problem(cvxpy.Minimize(cvxpy.norm1(codes)), [codes @ matrix == frame]), [frame, matrix], [codes]
+    )
+
+    def gradients(solve, device):
+        given = [x.detach().to(device).requires_grad_() for x in (frames, atoms)]
+        found = torch.autograd.grad((solve(*given)[:, :150] @ given[1][:150]).square().sum(), given)
+        return torch.cat([x.flatten().cpu() for x in found])
+
+    ours, own = timed(lambda: gradients(lambda *given: basis_pursuit(*given).codes, frames.device), 2)
+    theirs, other = timed(lambda: gradients(lambda *given: layer(*given)[0], "cpu"), 2 if len(atoms) <= 300 else 1)
+    accuracy = f"gradients differ by {(own - other).norm() / other.norm():.0e}"
+    return race(
+        f"forward and backward, {described(frames, atoms)}",
+        ours / len(frames),
+        "cvxpylayers",
+        theirs / len(frames),
+        target,
+        accuracy,
+    )
+
+
+def rows(options):
+    given = dict(problems(options))
+    large, middle, small = (given[x] for x in ("4 from 3", "3 from 2", "2 from 1"))
+    yield from forward_races(*large, aim(options, 50, 1000), aim(options, 5))
+    yield from forward_races(*middle, None, None)
+    yield from forward_races(*small, aim(options, 20, 1000), None)
+    yield from forward_races(small[0][::75], small[1], None, None)
+    for (frames, atoms), step, target in ((large, 25, 20), (small, 5, 20), (small, 75, None)):
+        yield gradient_race(frames[::step], atoms, target and aim(options, target))
