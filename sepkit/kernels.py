@@ -41,11 +41,12 @@ def greatest(values: Tensor) -> Tensor:
     """Where, along the last axis, a value is greatest but for its last few bits, which are overwritten.
 
     Those bits carry the position through `amax`, which on the CPU is ten times as fast as `argmax`.
+    A row that is not finite gets some position within it.
     """
     whole = torch.int32 if values.dtype == torch.float32 else torch.int64
     low = 2 ** (values.shape[-1] - 1).bit_length() - 1
     values.view(whole).bitwise_and_(~low).bitwise_or_(indices(values.shape[-1], values).to(whole))
-    return values.amax(-1, keepdim=True).view(whole).bitwise_and_(low).long()
+    return values.amax(-1, keepdim=True).view(whole).bitwise_and_(low).long().clamp_(max=values.shape[-1] - 1)
 
 
 def power(spectrum: Tensor) -> Tensor:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,9 +9,9 @@ from torch import Tensor
 from sepkit.dictionaries.learner import Progress, clip_norms
 from sepkit.kernels import inner, tiny, unit
 from sepkit.solvers import Coder, lasso
+from sepkit.solvers.lasso import rough_lasso
 
-ADMM_STEPS = 12
-ATOM_STEPS = 8
+ATOM_STEPS = 6
 PATIENCE = 5
 """Steps for which a new atom is safe from being redrawn."""
 
@@ -48,7 +47,7 @@ def learn_online(
     *,
     penalty: float,
     solver: Coder = lasso,
-    forgetting: float = 12.0,
+    forgetting: float = 10.0,
     tol: float = 0.05,
 ) -> Iterator[Progress]:
     """Minimise the mean of ½‖frame − codes @ atoms‖² + penalty·‖codes‖₁ over atoms of norm at most 1.
@@ -61,10 +60,11 @@ def learn_online(
         forgetting: At step t the past keeps the weight (1 − 1/t) to this power. 1 is the plain mean.
         tol: The coder's tolerance; rough codes teach as well as exact ones.
     """
-    # A dozen steps of ADMM teach as well as any number; the gradient solvers need all that `tol` takes.
-    coder = partial(lasso, max_iter=ADMM_STEPS) if solver is lasso else solver
     for frames in batches:
-        codes = coder(frames, state.atoms, penalty=penalty, tol=tol).codes
+        if solver is lasso:
+            codes = rough_lasso(frames, state.atoms, penalty=penalty, tol=tol)
+        else:
+            codes = solver(frames, state.atoms, penalty=penalty, tol=tol).codes
         residual = frames - inner(codes, state.atoms.mT)
         errors = residual.norm(dim=-1)
         state.step += 1

@@ -12,10 +12,11 @@ from torch.nn import functional
 
 from sepkit.kernels import chunk_rows, greatest, indices, tiny
 from sepkit.solvers.problem import Problem, Stage
+from sepkit.solvers.result import SparseCode
 from sepkit.solvers.rounds import State
 
 MOST_SLOTS = 32
-MOST_STEPS = 56
+MOST_STEPS = 80
 MOST_ATOMS = 4096
 STRIDE = 4
 LEAST_NOVELTY = 1e4
@@ -77,16 +78,34 @@ class Support:
         self.sign.scatter_add_(0, slot, self.sign.gather(0, slot) * dropped)
 
 
-def active_set(problem: Problem, max_iter: int) -> Stage:
-    atoms = problem.layout.atoms
+def active_set(problem: Problem, max_iter: int, *, second_try: bool = False, patient: bool = False) -> Stage:
+    """The solver. A frame that it finishes has a duality gap within the tolerance.
+
+    Args:
+        problem: What to solve.
+        max_iter: Most steps for a frame.
+        second_try: Work in float64, and only on the frames that made no headway before. In float32, atoms that
+            are nearly dependent can keep a frame going round in circles.
+        patient: Give up on no frame.
+    """
+    atoms = problem.layout.atoms.double() if second_try else problem.layout.atoms
     n_groups, n_atoms, _ = atoms.shape
     gram = (atoms @ atoms.mT).flatten(0, 1)
+    # A frame is dense if too many atoms pull too hard. Early on, most do so only because they resemble ones that
+    # are still to be chosen, so the allowance grows with how many resemble each, and with what ADMM would cost.
+    alike = gram.view(n_groups, -1).square().sum(1, keepdim=True) / atoms.square().sum(-1).square().sum(1, keepdim=True)
+    allowance = 0.45 * alike * atoms[0].numel() ** 0.5
     # Optimality conditions that hold to this share of the penalty put the duality gap within twice that.
     slack = 0.45 * problem.tol
 
     def prepare(state: State, _: Tensor | None) -> State:
-        empty = state["pull"][..., :0]
-        return {"atom": empty.long(), "sign": empty, "value": empty, "inverse": empty.diag_embed()}
+        empty = state["pull"][..., :0].to(gram)
+        return {name: state[name].to(gram) for name in ("pull", "penalty")} | {
+            "atom": empty.long(),
+            "sign": empty,
+            "value": empty,
+            "inverse": empty.diag_embed(),
+        }
 
     def advance(state: State, steps: int) -> tuple[Tensor, Tensor]:
         support, pull, penalty = Support.of(state, steps), state["pull"].flatten(0, 1), state["penalty"].flatten(0, 1)
@@ -109,12 +128,23 @@ def active_set(problem: Problem, max_iter: int) -> Stage:
                 # Rounding builds up in the values, so they are refined once a round.
                 support.value.add_(support.solve(error))
             support.add(gram, column.T + first, column.T, gain)
-            support.drop()
+            if len(rows.T) > STRIDE:  # the first few codes seldom turn
+                support.drop()
         used = support.sign.abs()
         codes = left.zero_().scatter_add_(1, support.atom.T % n_atoms, support.value.mul_(used).T)
-        # Early on, many atoms pull only because they resemble those that are still to be chosen.
-        dense = (crowd > MOST_SLOTS * (0.5 + 22 / state["age"].flatten())) | (used.sum(0) >= MOST_SLOTS)
-        state.update(support.state(n_groups), stuck=dense.view(n_groups, -1))
-        return codes.view_as(state["pull"]), finished.view(n_groups, -1)
+        age, used, crowd = state["age"], used.sum(0).view(n_groups, -1), crowd.view(n_groups, -1)
+        state.update(support.state(n_groups))
+        if not patient:
+            dense = (crowd > MOST_SLOTS / 2 + allowance / age) & (2 * used >= age)
+            state["stuck"] = (used >= MOST_SLOTS) | (False if second_try else dense | _circling(age, used))
+        return codes.view_as(state["pull"]).to(problem.layout.atoms), finished.view(n_groups, -1)
 
-    return Stage(prepare, advance, max_iter, STRIDE, capacity=3 * chunk_rows(n_atoms, atoms), refill=False)
+    def circled(so_far: SparseCode) -> Tensor:
+        return _circling(so_far.iterations, so_far.codes.sign().abs_().sum(-1))
+
+    capacity = 3 * chunk_rows(n_atoms, atoms)
+    return Stage(prepare, advance, max_iter, STRIDE, capacity, refill=False, takes=circled if second_try else None)
+
+
+def _circling(steps: Tensor, n_used: Tensor) -> Tensor:
+    return steps > 2 * n_used + 20

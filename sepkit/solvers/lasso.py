@@ -7,11 +7,14 @@ import torch
 from torch import Tensor
 
 from sepkit.errors import InputError
+from sepkit.kernels import dot, inner
 from sepkit.solvers.active_set import MOST_ATOMS, MOST_STEPS, active_set
 from sepkit.solvers.admm import admm
 from sepkit.solvers.bounded import within_bound
 from sepkit.solvers.problem import Problem
 from sepkit.solvers.result import SparseCode
+
+ROUGH_STEPS = 12
 
 
 class Coder(Protocol):
@@ -60,6 +63,20 @@ def lasso(
     if penalty is None or bound is not None:
         raise InputError("give lasso either a penalty or a bound")
     problem = Problem.of(frames, atoms, penalty, initial, nonnegative, tol)
-    if initial is not None or tol > 0.01 or max_iter < 2 * MOST_STEPS or problem.layout.atoms.shape[1] > MOST_ATOMS:
+    if initial is not None or tol > 0.01 or max_iter < 4 * MOST_STEPS or problem.layout.atoms.shape[1] > MOST_ATOMS:
         return problem.solve(partial(admm, max_iter=max_iter))
-    return problem.solve(partial(active_set, max_iter=MOST_STEPS), partial(admm, max_iter=max_iter - MOST_STEPS))
+    sparse = partial(active_set, max_iter=MOST_STEPS)
+    return problem.solve(sparse, partial(sparse, second_try=True), partial(admm, max_iter=max_iter - 2 * MOST_STEPS))
+
+
+@torch.no_grad()
+def rough_lasso(frames: Tensor, atoms: Tensor, *, penalty: float, tol: float) -> Tensor:
+    """Codes that are good enough to learn from: those of a dozen active-set steps, unless most frames need many more."""
+    if atoms.shape[-2] <= MOST_ATOMS:
+        problem = Problem.of(frames, atoms, penalty, None, False, tol)
+        codes = problem.solve(partial(active_set, max_iter=ROUGH_STEPS, patient=True)).codes
+        left = frames - inner(codes, atoms.mT)
+        if inner(left, atoms).abs_().amax(-1).median() < 1.5 * penalty:
+            worse = dot(left, left) + 2 * penalty * codes.abs().sum(-1, keepdim=True) > dot(frames, frames)
+            return codes.masked_fill_(worse, 0)
+    return lasso(frames, atoms, penalty=penalty, tol=tol).codes

@@ -17,7 +17,10 @@ from sepkit.solvers.rounds import Advance, State, run_rounds, take
 
 @dataclass(frozen=True)
 class Stage:
-    """A solver, for `run_rounds`. `prepare` adds its own variables to the state, given any warm start."""
+    """A solver, for `run_rounds`. `prepare` adds its own variables to the state, given any warm start.
+
+    `takes` picks, by the results so far, the unfinished frames that are for this solver; by default, all are.
+    """
 
     prepare: Callable[[State, Tensor | None], State]
     advance: Advance
@@ -25,6 +28,7 @@ class Stage:
     stride: int
     capacity: int | None = None
     refill: bool = True
+    takes: Callable[[SparseCode], Tensor] | None = None
 
 
 @dataclass(frozen=True)
@@ -124,15 +128,16 @@ class Problem:
         for make in stages:
             if pending.any():
                 stage = make(self)
+                taken = pending & stage.takes(SparseCode(answers, ~pending, spent)) if stage.takes else pending
                 result = run_rounds(
                     partial(start, stage),
                     stage.advance,
                     answers,
-                    pending,
+                    taken,
                     max_iter=stage.max_iter,
                     stride=stage.stride,
                     capacity=stage.capacity,
                     refill=stage.refill,
                 )
-                pending, spent = ~result.converged, spent + result.iterations
+                pending, spent = pending & ~(taken & result.converged), spent + result.iterations
         return self.layout.result(SparseCode(answers.mul_(level).to(self.dtype), ~pending, spent))
