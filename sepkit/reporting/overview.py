@@ -42,19 +42,20 @@ class Overview:
         if not self.names:
             self.names, self._channel = ["input", *parts.stems], int(piece.audio.std(-1, correction=0).argmax())
             self.peaks = torch.zeros(len(self.names), COLUMNS, device="cpu")
-        signals = torch.stack([x[min(self._channel, len(x) - 1)] for x in (piece.audio, *parts.stems.values())])
+        signals = [x[min(self._channel, len(x) - 1)] for x in (piece.audio, *parts.stems.values())]
         self.curves = self.curves or parts.curves
         self.misfits.append(block_errors(parts.misfit, self.rate, self.length))
 
         cell = max(1, self.length // (4 * COLUMNS))
-        sizes = functional.pad(signals, (0, -count % cell)).abs_().unflatten(1, (-1, cell)).amax(-1).cpu()
+        sizes = torch.stack([_peaks(x, cell) for x in signals]).cpu()
         columns = (piece.start + cell * indices(sizes.shape[1], sizes)) * COLUMNS // self.length
         self.peaks.scatter_reduce_(1, columns.expand_as(sizes), sizes, "amax")
 
-        centres = (2 * indices(COLUMNS, signals) + 1) * self.length // (2 * COLUMNS) - piece.start
+        centres = (2 * indices(COLUMNS, piece.audio) + 1) * self.length // (2 * COLUMNS) - piece.start
         size = max(2 * ROWS, Frames.lasting(0.024, self.rate).size)
         if len(centres := centres[(centres >= 0) & (centres < count)]):
-            frames = cut_at(signals, centres - size // 2, size) * sine_window(size, signals).square()
+            frames = torch.stack([cut_at(x, centres - size // 2, size) for x in signals], 1)
+            frames *= sine_window(size, frames).square()
             self._spectra.append(functional.adaptive_avg_pool1d(power(torch.fft.rfft(frames.double())), ROWS).cpu())
 
         if piece.start == 0 or (parts.events and not self._heard_pulses):
@@ -62,7 +63,7 @@ class Overview:
             kept = min(round(EXCERPT_S * self.rate), EXCERPT_SAMPLES // len(signals))
             first = round((parts.events[0].time_s - 1) * self.rate) - piece.start if parts.events else 0
             first = max(0, min(first, count - kept))
-            self.excerpt_start, self.excerpt = piece.start + first, signals[:, first : first + kept].cpu().clone()
+            self.excerpt_start, self.excerpt = piece.start + first, torch.stack([x[first : first + kept] for x in signals]).cpu()
 
     def spectrograms(self) -> Tensor:
         """(n_signals, ROWS, COLUMNS, 3) colours, on one scale for all signals, with the highs at the top."""
@@ -72,6 +73,13 @@ class Overview:
     def playable(self) -> Tensor:
         """The excerpts, all scaled by one factor to peak just under full scale."""
         return 0.9 * self.excerpt / self.excerpt.abs().max().clamp(min=1e-30)
+
+
+def _peaks(signal: Tensor, cell: int) -> Tensor:
+    """The greatest magnitude in each run of samples, of which the last may be shorter."""
+    whole = len(signal) // cell * cell
+    runs = [signal[:whole].reshape(-1, cell), signal[None, whole:]]
+    return torch.cat([torch.maximum(x.amax(1), -x.amin(1)) for x in runs if x.numel()])
 
 
 def coloured(values: Tensor) -> Tensor:

@@ -71,7 +71,7 @@ def lasso(
 
 @torch.no_grad()
 def rough_lasso(frames: Tensor, atoms: Tensor, *, penalty: float, tol: float) -> Tensor:
-    """Codes that are good enough to learn from: those of a dozen active-set steps, unless most frames need many more."""
+    """Codes good enough to learn from: those of a dozen active-set steps, unless most frames need many more."""
     if atoms.shape[-2] <= MOST_ATOMS:
         problem = Problem.of(frames, atoms, penalty, None, False, tol)
         codes = problem.solve(partial(active_set, max_iter=ROUGH_STEPS, patient=True)).codes
