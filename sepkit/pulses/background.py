@@ -19,6 +19,8 @@ SILENCE = 1e-12
 """Least power, for signals scaled to a peak near 1."""
 CELL_S = 0.0005
 MOST_MISSING = 64
+FEW_ROWS = 2000
+"""Times the order."""
 
 
 @cache
@@ -36,26 +38,41 @@ def predictor(periodogram: Tensor, order: int = ORDER) -> Tensor:
     Args:
         periodogram: (..., n_bins) power, scaled so that white noise of variance 1 has power 1.
     """
-    return _levinson(periodogram.reshape(-1, periodogram.shape[-1]), order).unflatten(0, periodogram.shape[:-1])
+    return _taps(periodogram.reshape(-1, periodogram.shape[-1]), order).unflatten(0, periodogram.shape[:-1])
 
 
 @shared
-def _levinson(periodograms: Tensor, order: int) -> Tensor:
-    # The batch lies along the last axis, so that each step of the recursion is a few long vector operations.
+def _taps(periodograms: Tensor, order: int) -> Tensor:
     lags = _cosines(periodograms.shape[1], order, periodograms.device) @ periodograms.double().T
     level = lags[0] * (1 + DYNAMIC_RANGE) + SILENCE
-    # In Schur's form, which needs no sums. The taps so far and the correlations that they leave obey one
-    # recursion and lie at different lags, so one array holds both; where they meet it holds 1 + the error.
-    forward, spare = lags.div_(level), torch.empty_like(lags)
-    backward = functional.pad(forward, (0, 0, order, 0))
-    forward[0], backward[order] = 1, 2
+    lags.div_(level)[0] = 1
+    # The recursion takes the least arithmetic, but for a few rows it is all overhead.
+    taps = _by_recursion(lags) if len(level) * order > FEW_ROWS else _by_factoring(lags)
+    return taps.mul_(level.rsqrt_()).T.to(periodograms.dtype, memory_format=torch.contiguous_format)
+
+
+def _by_recursion(lags: Tensor) -> Tensor:
+    """Levinson's recursion in Schur's form, which needs no sums, on (order + 1, n) normalised autocorrelations.
+
+    The taps so far and the correlations that they leave obey one recursion and lie at different lags, so one
+    array holds both. Where they meet, it holds 1 plus the error.
+    """
+    order, forward, spare = len(lags) - 1, lags, torch.empty_like(lags)
+    backward = functional.pad(lags, (0, 0, order, 0))
+    meeting = backward[order].fill_(2)
     for k in range(order):
-        reflection = forward[k + 1] / (1 - backward[order])
-        delayed = backward[order - 1 - k : 2 * order - k]
+        reflection, delayed = forward[k + 1] / (1 - meeting), backward[order - 1 - k : 2 * order - k]
         forward, spare = torch.addcmul(forward, delayed, reflection, out=spare), forward
         delayed.addcmul_(spare, reflection)
-    taps = forward.mul_(((backward[order] - 1) * level).rsqrt_())
-    return taps.T.to(periodograms.dtype, memory_format=torch.contiguous_format)
+    return forward.mul_((meeting - 1).rsqrt_())
+
+
+def _by_factoring(lags: Tensor) -> Tensor:
+    """The same taps, as the last column of the inverse Cholesky factor of each Toeplitz matrix."""
+    toeplitz = torch.cat([lags.flip(0), lags[1:]]).T.unfold(1, len(lags), 1).flip(1)
+    last = torch.eye(len(lags), dtype=lags.dtype, device=lags.device)[:, -1:]
+    factor = torch.linalg.cholesky_ex(toeplitz, upper=True).L
+    return torch.linalg.solve_triangular(factor, last, upper=True)[..., 0].T.flip(0)
 
 
 def frame_size(rate: int, least: float = 0) -> int:

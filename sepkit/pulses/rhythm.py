@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from sepkit.framing import blur
 from sepkit.kernels import add_at, indices, ramp
@@ -25,6 +26,12 @@ def _bins(intervals: Tensor) -> Tensor:
 
 def _centres(like: Tensor) -> Tensor:
     return SHORTEST_S * ((ramp(N_BINS, like) + 0.5) * BIN).exp()
+
+
+def _widened(counts: Tensor) -> Tensor:
+    """The histogram smoothed by a bell with a standard deviation of seven bins."""
+    bell = ((ramp(65, counts) - 32).square() / -100).softmax(0)
+    return functional.pad(counts, (32, 32)).unfold(0, 65, 1) @ bell
 
 
 def _earlier(times: Tensor, senders: Tensor) -> tuple[Tensor, Tensor]:
@@ -77,7 +84,7 @@ class Rhythm:
         if steadiness < 0.4:
             return strays
         counts = add_at(torch.zeros_like(centres), bins.flatten(), links.flatten())
-        counts = 0.7 * blur(counts, 4) + 0.3 * blur(counts, 100)
+        counts = 0.7 * blur(counts, 4) + 0.3 * _widened(counts)
         period = float(centres[(counts / centres).argmax()])
         for beats, share in ((2, 0.1), (3, 0.03)):
             counts = counts + share * counts.roll(round(math.log(beats) / BIN)) * (centres > beats * SHORTEST_S)

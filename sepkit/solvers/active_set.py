@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sepkit.kernels import chunk_rows, greatest, indices, tiny
+from sepkit.kernels import chunk_rows, greatest, indices, inner, tiny
 from sepkit.solvers.problem import Problem, Stage
 from sepkit.solvers.result import SparseCode
 from sepkit.solvers.rounds import State
@@ -88,9 +88,12 @@ def active_set(problem: Problem, max_iter: int, *, second_try: bool = False, pat
             are nearly dependent can keep a frame going round in circles.
         patient: Give up on no frame.
     """
-    atoms = problem.layout.atoms.double() if second_try else problem.layout.atoms
+    atoms = problem.layout.atoms
     n_groups, n_atoms, _ = atoms.shape
-    gram = (atoms @ atoms.mT).flatten(0, 1)
+    gram = inner(atoms, atoms)
+    if second_try or (not patient and _has_twins(gram)):
+        gram = atoms.double() @ atoms.double().mT
+    gram = gram.reshape(-1, n_atoms)
     # A frame is dense if too many atoms pull too hard. Early on, most do so only because they resemble ones that
     # are still to be chosen, so the allowance grows with how many resemble each, and with what ADMM would cost.
     alike = gram.view(n_groups, -1).square().sum(1, keepdim=True) / atoms.square().sum(-1).square().sum(1, keepdim=True)
@@ -144,6 +147,14 @@ def active_set(problem: Problem, max_iter: int, *, second_try: bool = False, pat
 
     capacity = 3 * chunk_rows(n_atoms, atoms)
     return Stage(prepare, advance, max_iter, STRIDE, capacity, refill=False, takes=circled if second_try else None)
+
+
+def _has_twins(gram: Tensor) -> bool:
+    """Whether two atoms are too alike for float32 to choose between them."""
+    scale = gram.diagonal(dim1=1, dim2=2).clamp(min=tiny(gram)).rsqrt()
+    cosines = (gram * scale[:, None]).mul_(scale[..., None]).abs_()
+    cosines.diagonal(dim1=1, dim2=2).zero_()
+    return bool(cosines.max() > 0.999)
 
 
 def _circling(steps: Tensor, n_used: Tensor) -> Tensor:
