@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from collections import Counter
+from functools import partial
 
 import pytest
 import torch
@@ -11,7 +12,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import sepkit
 from sepkit.dictionaries.online import OnlineState, learn_online
 from sepkit.methods import METHODS
+from sepkit.pulses.examples import read
+from sepkit.pulses.source import learn_sources
+from sepkit.recording import Recording
 from sepkit.solvers import basis_pursuit, fista, ista, lasso, omp
+from sepkit.solvers.active_set import active_set
+from sepkit.solvers.problem import Problem
 from tests.helpers import RATE, stun, voice
 from tests.pulses.test_varying_pulses import arcs
 
@@ -26,6 +32,9 @@ class Launches(TorchDispatchMode):
         self.counts = Counter()
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        with self:  # in inference mode, composite operations arrive whole, and `item` would hide its wait
+            if (result := function.decompose(*args, **(kwargs or {}))) is not NotImplemented:
+                return result
         self.counts["launches"] += not function.is_view
         self.counts["waits"] += function.overloadpacket.__name__ in WAITS
         return function(*args, **(kwargs or {}))
@@ -69,11 +78,17 @@ def test_nor_do_discovery_variation_training_and_the_solvers():
         (lambda f, a, n: ista(f, a, penalty=1e-3, tol=0, max_iter=n), 40, 18, 0.15),
         (lambda f, a, n: fista(f, a, penalty=1e-3, tol=0, max_iter=n), 40, 30, 0.15),
         (lambda f, a, n: lasso(f, a, penalty=1e-3, tol=0, max_iter=n), 48, 24, 0.2),
+        (
+            lambda f, a, n: Problem.of(f, a, 1e-3, None, False, 0).solve(partial(active_set, max_iter=n, patient=True)),
+            8,
+            80,
+            0.8,
+        ),
         (lambda f, a, n: omp(f, a, n_nonzero=n), 8, 40, 0),
         (lambda f, a, n: basis_pursuit(f, a, tol=1e-3, max_iter=n), 20, 14, 0.2),
         (lambda f, a, n: basis_pursuit(f, a, max_iter=n), 3, 130, 2),
     ],
-    ids=["ista", "fista", "lasso", "omp", "loose programme", "exact programme"],
+    ids=["ista", "fista", "admm", "active set", "omp", "loose programme", "exact programme"],
 )
 def test_an_iteration_launches_few_kernels_and_seldom_waits(solve, steps, most_launches, most_waits):
     frames, atoms, totals = torch.randn(20, 32).double(), torch.randn(90, 32).double(), []
@@ -83,6 +98,17 @@ def test_an_iteration_launches_few_kernels_and_seldom_waits(solve, steps, most_l
         totals.append(mode.counts)
     more = totals[1] - totals[0]
     assert 0 < more["launches"] / steps <= most_launches and more["waits"] / steps <= most_waits
+
+
+def test_the_pulse_detectors_launches_hardly_grow_with_the_number_of_pulses():
+    scene, counts = stun(seconds=24), []
+    examples = tuple(read(name, x[None], RATE) for name, x in scene.examples.items())
+    sources = learn_sources(Recording.of(scene.mixture[None, : 6 * RATE], RATE), examples, sensitivity=1)
+    for seconds in (6, 24):
+        with Launches() as mode:
+            sources.find(scene.mixture[None, : seconds * RATE])
+        counts.append(mode.counts)
+    assert counts[1]["launches"] < 2 * counts[0]["launches"] and counts[1]["waits"] < 150
 
 
 def test_the_learners_own_update_never_waits():

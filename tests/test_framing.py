@@ -43,11 +43,13 @@ def test_the_fast_matrix_product_is_the_matrix_product(device):
     torch.testing.assert_close(inner(rows, others), rows @ others.T, atol=1e-4, rtol=0)
 
 
-def test_the_predictor_solves_the_yule_walker_equations():
+@pytest.mark.parametrize("count", [1, 1000])
+def test_the_predictor_solves_the_yule_walker_equations(count):
     periodogram = power(torch.fft.rfft(torch.randn(256, dtype=torch.float64).cumsum(0)))
-    lags, taps = np.fft.irfft(periodogram.numpy()), predictor(periodogram[None], 8)[0].numpy()
+    lags, taps = np.fft.irfft(periodogram.numpy()), predictor(periodogram.expand(count, -1), 8)[-1].numpy()
     lags[0] *= 1 + DYNAMIC_RANGE
     np.testing.assert_allclose(-taps[1:] / taps[0], linalg.solve_toeplitz(lags[:8], lags[1:9]), atol=1e-8)
+    np.testing.assert_allclose(taps @ linalg.toeplitz(lags[:9]) @ taps, 1)
 
 
 def test_scores_summed_over_pieces_match_their_definitions():

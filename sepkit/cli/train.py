@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import asdict, fields
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -90,6 +90,27 @@ def watched(run: Run, steps: Iterator[Progress], first: int, total: int) -> Iter
         yield progress
 
 
+@dataclass
+class Checkpoint:
+    """A learner's tensors, saved now and then so that the same command can carry on."""
+
+    path: Path
+    fingerprint: str
+    saved: float = field(default_factory=time.monotonic)
+
+    def load(self) -> tuple[dict[str, Tensor], int] | None:
+        with suppress(InputError), models.opened(self.path, "checkpoint") as (tensors, facts):
+            if facts["fingerprint"] == self.fingerprint:
+                log.info("Resuming at step %d.", facts["step"])
+                return tensors, facts["step"]
+        return None
+
+    def keep(self, tensors: dict[str, Tensor], step: int) -> None:
+        if time.monotonic() - self.saved > CHECKPOINT_S:
+            models.write(self.path, "checkpoint", tensors, fingerprint=self.fingerprint, step=step)
+            self.saved = time.monotonic()
+
+
 def train_source(run: Run) -> Verdict:
     config, named = run.config, paths(run.config["input"])
     settings, seed = Training(**{x.name: config[x.name] for x in fields(Training)}), config["seed"]
@@ -100,16 +121,11 @@ def train_source(run: Run) -> Verdict:
         return Verdict(facts["figures"], path.parent)
     device = choose_device(config["device"])
     library = Library.of(*read_utterances(files, device), settings, seed)
-    state, checkpoint, saved = library.first_state(), path.with_name(f".{path.name}.checkpoint"), time.monotonic()
-    with suppress(InputError), models.opened(checkpoint, "checkpoint") as (tensors, facts):
-        if facts["fingerprint"] == fingerprint:
-            state = type(state)(**{name: x.to(device) for name, x in tensors.items()}, step=facts["step"])
-            log.info("Resuming at step %d.", state.step)
+    state, checkpoint = library.first_state(), Checkpoint(path.with_name(f".{path.name}.checkpoint"), fingerprint)
+    if saved := checkpoint.load():
+        state = type(state)(**{name: x.to(device) for name, x in saved[0].items()}, step=saved[1])
     for _ in watched(run, library.learn(state, choose_solver(config["solver"])), state.step, settings.steps):
-        if time.monotonic() - saved > CHECKPOINT_S:
-            tensors = {name: x for name, x in vars(state).items() if name != "step"}
-            models.write(checkpoint, "checkpoint", tensors, fingerprint=fingerprint, step=state.step)
-            saved = time.monotonic()
+        checkpoint.keep({name: x for name, x in vars(state).items() if name != "step"}, state.step)
     reduction = library.reduce(state.atoms)
     model = library.model(reduction)
     errors, codes = block_errors(library.held_out, model.atoms)
@@ -118,7 +134,7 @@ def train_source(run: Run) -> Verdict:
     models.save_model(
         model, path, settings=asdict(settings), seed=seed, fingerprint=fingerprint, figures=figures, pruning=curve
     )
-    checkpoint.unlink(missing_ok=True)
+    checkpoint.path.unlink(missing_ok=True)
 
     for size, error in zip(reduction.sizes, reduction.errors, strict=True):
         run.board.writer.add_scalar("pruning/held-out error against atoms", error, size)
@@ -184,15 +200,11 @@ def finetune(run: Run) -> Verdict:
     require(spare >= first.atom_rate // 4, "task=finetune needs at least two seconds of each source")
     held_out, sources = torch.stack([x[-spare:] / x.std() for x in sources]), [x[:-spare] / x.std() for x in sources]
     tuner = Tuner(originals, mixing.to(device), settings)
-    before, checkpoint, saved = tuner.score(held_out), folder / ".finetune.checkpoint", time.monotonic()
-    with suppress(InputError), models.opened(checkpoint, "checkpoint") as (tensors, facts):
-        if facts["fingerprint"] == fingerprint:
-            tuner.restore(tensors, facts["step"])
-            log.info("Resuming at step %d.", tuner.step)
+    before, checkpoint = tuner.score(held_out), Checkpoint(folder / ".finetune.checkpoint", fingerprint)
+    if saved := checkpoint.load():
+        tuner.restore(*saved)
     for _ in watched(run, tuner.learn(sources, config["seed"]), tuner.step, settings.steps):
-        if time.monotonic() - saved > CHECKPOINT_S:
-            models.write(checkpoint, "checkpoint", tuner.state(), fingerprint=fingerprint, step=tuner.step)
-            saved = time.monotonic()
+        checkpoint.keep(tuner.state(), tuner.step)
     after = tuner.score(held_out)
     log.info("SNR on held-out mixtures: %.2f dB before, %.2f dB after (%+.2f dB).", before, after, after - before)
     if after < before:
@@ -201,7 +213,7 @@ def finetune(run: Run) -> Verdict:
     for name, path, model in zip(named, targets, tuner.models() if after >= before else originals, strict=True):
         models.save_model(model, path, settings=asdict(settings), fingerprint=fingerprint, figures=figures)
         run.board.picture(f"atoms/{name}", atom_sheet(model.atoms))
-    checkpoint.unlink(missing_ok=True)
+    checkpoint.path.unlink(missing_ok=True)
     log.info("Models: %s", folder)
     return Verdict(figures, folder)
 

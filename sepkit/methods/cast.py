@@ -123,9 +123,8 @@ def _estimated(
     columns = columns[:, torch.atan2(columns[1:].sum(0), columns[0]).argsort()]
     if not models:
         return columns, clear
-    *_, sources = Unmixer(Mixing.of(columns), [None] * columns.shape[1], rate).stages(
-        sample[:, : 6 * rate], passes=1, steps=0
-    )
+    *_, sources = Unmixer(Mixing.of(columns), [None] * columns.shape[1], rate).stages(sample, passes=1, steps=0)
+    sources = _loudest(sources, rate // 2, 12)
     bands, shares = spectral.Bands(spectral.FRAME_S[0], rate, sample.device), []
     for spectra in bands.frames.stft(sources):
         sizes, _ = fitted(spectra, bands, [model.exemplars[0][::4] for model in models], 3)
@@ -136,6 +135,15 @@ def _estimated(
     paired = dict(best_pairs(merit))
     order = [paired.get(k, int(merit[k].argmax())) for k in range(len(models))]
     return columns[:, order + [k for k in range(columns.shape[1]) if k not in order]], clear
+
+
+def _loudest(sources: Tensor, size: int, count: int) -> Tensor:
+    """Of each source, its own loudest stretches of `size` samples, joined."""
+    if sources.shape[1] <= size * count:
+        return sources
+    stretches = sources.unfold(1, size, size)
+    chosen = stretches.norm(dim=-1).topk(count).indices.sort().values
+    return stretches.take_along_dim(chosen[..., None], 1).flatten(1)
 
 
 def _unlikeness(spectra: Tensor, bands: spectral.Bands, model: SourceModel) -> Tensor:

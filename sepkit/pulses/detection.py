@@ -11,7 +11,15 @@ from sepkit.kernels import add_at, indices, ramp
 from sepkit.pulses.events import burst_numbers
 from sepkit.pulses.examples import compare
 from sepkit.pulses.fitting import Fitter
-from sepkit.pulses.levels import GainPrior, around, expected_times, pooled, student, with_neighbours_kinds
+from sepkit.pulses.levels import (
+    GainPrior,
+    around,
+    expected_times,
+    neighbour_lags,
+    pooled,
+    student,
+    with_neighbours_kinds,
+)
 from sepkit.pulses.rhythm import Rhythm
 from sepkit.pulses.scan import scan
 from sepkit.pulses.templates import Pulses, Templates
@@ -39,7 +47,7 @@ def strongest(pulses: Pulses, score: Tensor, radius: float, unlike: Tensor | Non
     if not len(pulses):
         return score > 0
     score = score.double() + 1e-9 * indices(len(score), score)
-    near = (around(pulses.time, math.inf) - pulses.time[:, None]).abs() < radius
+    near = neighbour_lags(pulses).abs() < radius
     if unlike is not None:
         near &= ~(unlike[pulses.kind[:, None], around(pulses.kind, 0)] & (pulses.evidence[:, None] > CLEAR))
     return score >= around(score, -math.inf).masked_fill(~near, -math.inf).amax(1)
@@ -139,8 +147,8 @@ class Detector:
         """Which are mere traces beside a clear pulse. In digital silence, even its fitting error looks like one."""
         if not len(pulses):
             return pulses.gain > 0
-        size = pulses.gain * self.templates.waves.norm(dim=(1, 2))[pulses.kind]
-        near = (around(pulses.time, math.inf) - pulses.time[:, None]).abs() < self.fitter.size
+        size = self.templates.sizes(pulses)
+        near = neighbour_lags(pulses).abs() < self.fitter.size
         return size < 0.02 * (around(size * (pulses.evidence > CLEAR), 0.0) * near).amax(1)
 
     def accepted(self, pulses: Pulses) -> Pulses:
@@ -165,9 +173,11 @@ class Detector:
         """
         if not len(pulses):
             return pulses
-        apart = (around(pulses.time, math.inf) - pulses.time[:, None]).abs() > 0.6 * self.fitter.size
+        apart = neighbour_lags(pulses).abs() > 0.6 * self.fitter.size
         clear = (
-            (pulses.evidence > 2 * CLEAR) & (pulses.margin > 6) & (pulses.margin.isfinite() | (len(self.unlike) == 1))
+            (pulses.evidence > 2 * CLEAR)
+            & (pulses.margin > 6)
+            & (pulses.margin.isfinite() | (len(self.templates.names) == 1))
         )
         settled = clear & ((~apart).sum(1) == 1) & skip_settled
         residual, expected = self.templates.residual(audio, pulses), expected_times(pulses)[~settled]

@@ -12,7 +12,7 @@ from sepkit.pulses import adaptation
 from sepkit.pulses.detection import CLEAR, Detector, strongest
 from sepkit.pulses.events import burst_numbers
 from sepkit.pulses.examples import MOST_KINDS, compare
-from sepkit.pulses.levels import around
+from sepkit.pulses.levels import around, neighbour_lags
 from sepkit.pulses.templates import LONGEST_S, Pulses, Templates
 
 FAINT = 14.0
@@ -64,8 +64,7 @@ class Finding:
 
 def without_echoes(pulses: Pulses, templates: Templates) -> Pulses:
     """Drop pulses that closely follow a louder one; adapting the templates will take them in."""
-    size = pulses.gain * templates.waves.norm(dim=(1, 2))[pulses.kind]
-    since = pulses.time[:, None] - around(pulses.time, math.inf)
+    size, since = templates.sizes(pulses), -neighbour_lags(pulses)
     earlier = around(size, 0.0) * ((since > 0) & (since < ECHO_S * templates.rate))
     return pulses[size >= 0.7 * earlier.amax(1)]
 

@@ -62,6 +62,11 @@ def around(values: Tensor, fill: float) -> Tensor:
     return functional.pad(values, (NEIGHBOURS, NEIGHBOURS), value=fill).unfold(0, 2 * NEIGHBOURS + 1, 1)
 
 
+def neighbour_lags(pulses: Pulses) -> Tensor:
+    """Samples from each of the sorted pulses to those `around` it; infinite where there are none."""
+    return around(pulses.time, torch.inf) - pulses.time[:, None]
+
+
 def expected_times(pulses: Pulses) -> Tensor:
     """Where its neighbours in a steady train put each pulse; NaN where there is no such train."""
     lags = around(pulses.time, torch.nan) - pulses.time[:, None]

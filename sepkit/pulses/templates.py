@@ -109,6 +109,10 @@ class Templates:
         """Samples after the onset within which every kind has spent this share of its energy."""
         return max(1, int((self._energy_so_far < share).sum()) + 1 - self.lead)
 
+    def sizes(self, pulses: Pulses) -> Tensor:
+        """The norm of each pulse's sound."""
+        return pulses.gain * self.waves.norm(dim=(1, 2))[pulses.kind]
+
     def sized(self, length: int) -> "Templates":
         return replace(self, waves=functional.pad(self.waves, (0, length - self.length)))
 

@@ -63,7 +63,10 @@ class Overview:
             kept = min(round(EXCERPT_S * self.rate), EXCERPT_SAMPLES // len(signals))
             first = round((parts.events[0].time_s - 1) * self.rate) - piece.start if parts.events else 0
             first = max(0, min(first, count - kept))
-            self.excerpt_start, self.excerpt = piece.start + first, torch.stack([x[first : first + kept] for x in signals]).cpu()
+            self.excerpt_start, self.excerpt = (
+                piece.start + first,
+                torch.stack([x[first : first + kept] for x in signals]).cpu(),
+            )
 
     def spectrograms(self) -> Tensor:
         """(n_signals, ROWS, COLUMNS, 3) colours, on one scale for all signals, with the highs at the top."""

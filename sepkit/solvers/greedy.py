@@ -84,7 +84,7 @@ def debias(frames: Tensor, atoms: Tensor, codes: Tensor, *, penalty: Tensor | fl
     for index, sign, target in zip(support.split(step, 1), signs.split(step, 1), pull.split(step, 1), strict=True):
         used = sign.gather(-1, index).abs()
         system = gram[group, index[..., :, None], index[..., None, :]] * used[..., :, None] * used[..., None, :]
-        ridge = 1e-11 * system.diagonal(dim1=-2, dim2=-1) + (1 - used) + tiny(system)
+        ridge = 1e-12 * system.diagonal(dim1=-2, dim2=-1) + (1 - used) + tiny(system)
         # Not by LU, whose batched form fails on large systems once `torch.set_num_threads` has been called.
         factor = torch.linalg.cholesky(system + ridge.diag_embed())
         values = torch.cholesky_solve((target.gather(-1, index) * used)[..., None], factor)

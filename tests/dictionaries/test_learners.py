@@ -79,3 +79,15 @@ def test_nnsc_without_a_penalty_is_nmf_and_with_one_is_sparser():
     expected = NMF(4, max_iter=3000, init="nndsvda").fit(sizes.numpy()).reconstruction_err_
     assert (sizes - codes @ atoms).norm() < 1.03 * expected and objectives[-1] < objectives[0]
     assert (nnsc(sizes, 4, penalty=0.5, steps=500)[0] < 1e-3).sum() > (codes < 1e-3).sum() + 20
+
+
+def test_rough_codes_teach_as_well_as_exact_ones_on_tonal_sound():
+    time = torch.arange(16_000) / 8000
+    notes = sum(torch.sin(2 * torch.pi * hertz * time) * (time * hertz / 50 % 1) for hertz in (55, 110, 196, 247))
+    frames, losses = unit((notes + 0.03 * torch.randn(16_000)).unfold(0, 48, 5)), []
+    for solver in (lasso, lambda *given, penalty, tol: lasso(*given, penalty=penalty)):
+        state = OnlineState.of(first_atoms(frames, 128))
+        list(learn_online(minibatches(frames, 256, range(25)), state, penalty=0.1, solver=solver))
+        codes = lasso(frames, state.atoms, penalty=0.1).codes
+        losses.append((frames - codes @ state.atoms).square().sum() / 2 + 0.1 * codes.abs().sum())
+    assert losses[0] < 1.01 * losses[1]

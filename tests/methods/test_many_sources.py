@@ -125,3 +125,11 @@ def test_spaced_microphones_are_reported():
 def test_what_cannot_work_is_refused(channels, options, words):
     with pytest.raises(sepkit.InputError, match=words):
         sepkit.separate(voice(rate=8000).repeat(channels, 1), 8000, **options)
+
+
+@pytest.mark.parametrize("degrees", [(20.0, 70), (70.0, 20)])
+def test_talkers_who_start_late_get_their_own_names(talkers, degrees):
+    models, speech = talkers
+    truth = torch.nn.functional.pad(speech, (7 * 8000, 0))
+    result = sepkit.separate(panned(*degrees) @ truth, 8000, dictionaries=models)
+    assert snr(truth, stacked(result)) > 20

@@ -10,6 +10,8 @@ import sepkit
 from sepkit import scenes
 from sepkit.cli import demo
 from sepkit.methods import Pulse
+from sepkit.pulses.examples import read, together
+from sepkit.pulses.scan import scan
 from tests.helpers import RATE, mistakes, ring, scene_at, share_labelled_right, snr, stun, voice
 
 
@@ -166,3 +168,13 @@ def test_denoising_moves_hiss_to_the_residual():
     stems = sepkit.separate(scene.mixture, 14_700, known=scene.examples, denoise=True).stems
     assert snr(scene.background, stems["background"]) > snr(scene.background, scene.background + scene.noise) + 3
     torch.testing.assert_close(sum(stems.values()), scene.mixture)
+
+
+def test_scanning_in_pieces_proposes_what_one_scan_does(monkeypatch):
+    scene = stun(seconds=6, noise=0.01)
+    templates = together([read(name, x[None], RATE).templates for name, x in scene.examples.items()])
+    whole = scan(scene.mixture[None], templates, spacing=18, least_z=4)
+    monkeypatch.setattr("sepkit.pulses.scan.chunk_rows", lambda *_: 64)
+    pieces = scan(scene.mixture[None], templates, spacing=18, least_z=4)
+    assert len(whole) >= len(scene.kinds)
+    torch.testing.assert_close(pieces.time, whole.time, atol=1e-2, rtol=0)

@@ -109,3 +109,11 @@ def test_the_backward_pass_stores_the_same_whatever_the_iteration_count():
     frames, atoms = random(5, 8).requires_grad_(), random(20, 8).requires_grad_()
     (few, short), (many, long) = stored(0.1), stored(1e-9)
     assert few == many and short < long
+
+
+@pytest.mark.parametrize(("n_channels", "size"), [(1, 12), (3, 8), (1, 200), (2, 150)])
+def test_the_normal_matrix_is_right_with_and_without_its_table(n_channels, size, device):
+    atoms = mixture_atoms(random(n_channels, 4), random(4, size, size))[None].to(device)
+    constraint, scales = Constraint.of(atoms), torch.rand(1, 3, 4 * size).to(atoms)
+    rows = atoms @ constraint.transform
+    torch.testing.assert_close(constraint.normal(scales)[0], (rows.mT * scales[0, :, None]) @ rows)
