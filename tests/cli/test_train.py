@@ -59,7 +59,7 @@ def test_finetuning_writes_a_model_per_source_and_reports_its_gain(capsys):
         assert not run("train", f"input={name}", *SMALL)
     assert "one input for each" in run("train", "task=finetune", "dictionaries=models", "input=alice")
     assert not run(
-        "train", "task=finetune", "dictionaries=models", "input=[alice,bob.wav]", "output=tuned", "finetune.steps=15"
+        "train", "task=finetune", "dictionaries=models", "input=[alice,bob.wav]", "output=tuned", "finetune.steps=60"
     )
     with models.opened(Path("tuned/bob.safetensors"), "source") as (_, facts):
         assert facts["figures"]["snr_gain_db"] > 0 and "dB after" in capsys.readouterr().out
