@@ -37,6 +37,11 @@ def dot(left: Tensor, right: Tensor) -> Tensor:
     return (left * right).sum(-1, keepdim=True)
 
 
+def weighted_rows(table: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
+    """`(table[rows] * weights[..., None]).sum(1)`, in one pass."""
+    return functional.embedding_bag(rows, table, mode="sum", per_sample_weights=weights)
+
+
 def greatest(values: Tensor) -> Tensor:
     """Where, along the last axis, a value is greatest but for its last few bits, which are overwritten.
 
@@ -45,7 +50,7 @@ def greatest(values: Tensor) -> Tensor:
     """
     whole = torch.int32 if values.dtype == torch.float32 else torch.int64
     low = 2 ** (values.shape[-1] - 1).bit_length() - 1
-    values.view(whole).bitwise_and_(~low).bitwise_or_(indices(values.shape[-1], values).to(whole))
+    values.view(whole).bitwise_and_(~low).bitwise_or_(ramp(values.shape[-1], values.view(whole)))
     return values.amax(-1, keepdim=True).view(whole).bitwise_and_(low).long().clamp_(max=values.shape[-1] - 1)
 
 

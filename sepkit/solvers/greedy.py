@@ -2,10 +2,9 @@
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from sepkit.errors import require
-from sepkit.kernels import chunk_rows, greatest, inner, tiny
+from sepkit.kernels import chunk_rows, greatest, inner, tiny, weighted_rows
 from sepkit.solvers.layout import Layout
 from sepkit.solvers.result import SparseCode
 
@@ -62,8 +61,7 @@ def _pursue(pull: Tensor, gram: Tensor, n_steps: int) -> tuple[Tensor, Tensor]:
         inverse[k, :k], inverse[k, k] = (known * within[:, None]).sum(0) * -scale, scale
         values.addcmul_(inverse[k], scale * pulled)
         if k < n_steps - 1:
-            weights = -values[: k + 1].T.contiguous()
-            left = functional.embedding_bag(rows[: k + 1].T, gram, mode="sum", per_sample_weights=weights).add_(pull)
+            left = weighted_rows(gram, rows[: k + 1].T, -values[: k + 1].T.contiguous()).add_(pull)
     return (rows - base).T.reshape(shape), values.T.reshape(shape)
 
 

@@ -19,11 +19,7 @@ Advance = Callable[[State, int], tuple[Tensor, Tensor]]
 
 def take(values: Tensor, rows: Tensor) -> Tensor:
     """Pick frames by their (n_groups, n) positions in the flattened first two axes."""
-    values, index = values.flatten(0, 1), rows.flatten()
-    if values.ndim > 1 and values.stride(0) < values.stride(-1):  # frames last in memory, and they stay so
-        values = values.movedim(0, -1)
-        return values.gather(-1, index.expand(*values.shape[:-1], -1)).movedim(-1, 0).unflatten(0, tuple(rows.shape))
-    return values.index_select(0, index).unflatten(0, tuple(rows.shape))
+    return values.flatten(0, 1).index_select(0, rows.flatten()).unflatten(0, tuple(rows.shape))
 
 
 def _front(wanted: Tensor, *, padded: bool = False) -> Tensor:
