@@ -147,7 +147,7 @@ def _from_container(path: Path, track: int, warnings: list[str]) -> Generator[tu
         # Given an open file and no protocols, FFmpeg cannot follow a playlist to anything else.
         with (
             path.open("rb") as file,
-            av.open(file, "r", options={"protocol_whitelist": "none"}, metadata_errors="replace") as container,
+            av.open(file, "r", options={"protocol_whitelist": "none"}) as container,
         ):
             tracks = container.streams.audio
             require(

@@ -22,6 +22,7 @@ def whole(path, **options):
 
 def write_container(path, codec, tracks, late_s=0):
     with av.open(path, "w") as container:
+        container.metadata["title"] = "Cafe"
         streams = [container.add_stream(codec, 32_000, layout="mono", bit_rate=96_000) for _ in tracks]
         for k, (stream, samples) in enumerate(zip(streams, tracks, strict=True)):
             frame = av.AudioFrame.from_ndarray(samples[None], "flt", "mono")
@@ -62,6 +63,14 @@ def test_containers_are_read(tmp_path, name, codec):
     samples, rate, warnings = whole(write_container(tmp_path / name, codec, TONES[:1]))
     assert rate == 32_000 and not warnings and samples.shape[1] == pytest.approx(64_000, abs=4096)
     assert np.abs(np.fft.rfft(samples[0], 2**16)).argmax() == pytest.approx(0.05 / (2 * np.pi) * 2**16, abs=1)
+
+
+@pytest.mark.parametrize(("name", "codec"), [("a.m4a", "aac"), ("a.mkv", "flac")])
+def test_a_title_that_is_not_utf8_does_no_harm(tmp_path, name, codec):
+    path = write_container(tmp_path / name, codec, TONES[:1])
+    clean, data = whole(path)[0], path.read_bytes()
+    path.write_bytes(data.replace(b"Cafe", "Café".encode("latin-1")))
+    assert b"Cafe" in data and torch.equal(whole(path)[0], clean)
 
 
 def test_a_chosen_track_keeps_its_place_on_the_timeline(tmp_path):
