@@ -9,7 +9,6 @@ from torch import Tensor
 
 from sepkit.kernels import chunk_rows, dot, greatest, indices, inner, tiny
 from sepkit.solvers.problem import Problem, Stage
-from sepkit.solvers.result import SparseCode
 from sepkit.solvers.rounds import State
 from sepkit.solvers.support import Support
 
@@ -26,8 +25,7 @@ def active_set(problem: Problem, max_iter: int, *, second_try: bool = False, pat
     Args:
         problem: What to solve.
         max_iter: Most steps for a frame.
-        second_try: Work in float64, and only on the frames that made no headway before. In float32, atoms that
-            are nearly dependent can keep a frame going round in circles.
+        second_try: For frames that have `circled`: work in float64, and give up only when the slots run out.
         patient: Give up on no frame.
     """
     atoms = problem.layout.atoms
@@ -80,11 +78,13 @@ def active_set(problem: Problem, max_iter: int, *, second_try: bool = False, pat
         codes = left.zero_().scatter_add_(1, (support.atom - first).clamp_(min=0), support.value)
         return codes.view_as(state["pull"]).to(atoms), ((off <= 0) & (sign[:, 0] == 0)).view(n_groups, -1)
 
-    def circled(so_far: SparseCode) -> Tensor:
-        return _circling(so_far.iterations, so_far.codes.sign().abs_().sum(-1))
-
     capacity = 6 * chunk_rows(n_atoms, atoms)
-    return Stage(prepare, advance, max_iter, STRIDE, capacity, refill=False, takes=circled if second_try else None)
+    return Stage(prepare, advance, max_iter, STRIDE, capacity, refill=False)
+
+
+def circled(codes: Tensor, steps: Tensor) -> Tensor:
+    """Which frames took many steps for few atoms. Rounding does that where atoms are nearly dependent."""
+    return _circling(steps, codes.sign().abs_().sum(-1))
 
 
 def _at(values: Tensor, columns: Tensor) -> Tensor:

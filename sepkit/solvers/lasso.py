@@ -8,10 +8,10 @@ from torch import Tensor
 
 from sepkit.errors import InputError
 from sepkit.kernels import dot, inner
-from sepkit.solvers.active_set import MOST_ATOMS, MOST_STEPS, active_set
+from sepkit.solvers.active_set import MOST_ATOMS, MOST_STEPS, active_set, circled
 from sepkit.solvers.admm import admm
 from sepkit.solvers.bounded import within_bound
-from sepkit.solvers.problem import Problem
+from sepkit.solvers.problem import Problem, Retry
 from sepkit.solvers.result import SparseCode
 
 ROUGH_STEPS = 12
@@ -66,7 +66,8 @@ def lasso(
     if initial is not None or tol > 0.01 or max_iter < 4 * MOST_STEPS or problem.layout.atoms.shape[1] > MOST_ATOMS:
         return problem.solve(partial(admm, max_iter=max_iter))
     sparse = partial(active_set, max_iter=MOST_STEPS)
-    return problem.solve(sparse, partial(sparse, second_try=True), partial(admm, max_iter=max_iter - 2 * MOST_STEPS))
+    exact = Retry(circled, partial(sparse, second_try=True))
+    return problem.solve(sparse, exact, partial(admm, max_iter=max_iter - 2 * MOST_STEPS))
 
 
 @torch.no_grad()

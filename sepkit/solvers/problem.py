@@ -17,10 +17,7 @@ from sepkit.solvers.rounds import Advance, State, run_rounds, take
 
 @dataclass(frozen=True)
 class Stage:
-    """A solver, for `run_rounds`. `prepare` adds its own variables to the state, given any warm start.
-
-    `takes` picks, by the results so far, the unfinished frames that are for this solver; by default, all are.
-    """
+    """A solver, for `run_rounds`. `prepare` adds its own variables to the state, given any warm start."""
 
     prepare: Callable[[State, Tensor | None], State]
     advance: Advance
@@ -28,7 +25,17 @@ class Stage:
     stride: int
     capacity: int | None = None
     refill: bool = True
-    takes: Callable[[SparseCode], Tensor] | None = None
+
+
+@dataclass(frozen=True)
+class Retry:
+    """A solver for only those unfinished frames that `takes` picks, from their codes and their steps so far."""
+
+    takes: Callable[[Tensor, Tensor], Tensor]
+    make: Callable[["Problem"], Stage]
+
+    def __call__(self, problem: "Problem") -> Stage:
+        return self.make(problem)
 
 
 @dataclass(frozen=True)
@@ -126,9 +133,11 @@ class Problem:
         spent = torch.zeros_like(pending, dtype=torch.long)
         answers.zero_()
         for make in stages:
-            if pending.any():
+            taken = pending.clone()
+            if isinstance(make, Retry):
+                taken[pending] = make.takes(answers[pending], spent[pending])
+            if taken.any():
                 stage = make(self)
-                taken = pending & stage.takes(SparseCode(answers, ~pending, spent)) if stage.takes else pending
                 result = run_rounds(
                     partial(start, stage),
                     stage.advance,
