@@ -61,12 +61,17 @@ def _answer(calls: list[_Call]) -> None:
                 call.answer.set_exception(error)
 
 
+def accompanied() -> bool:
+    """Whether this thread is one of a convoy."""
+    return hasattr(_member, "meet")
+
+
 def shared(function: Function) -> Function:
     """Mark a function that treats the rows of its first argument independently, and returns a row for each."""
 
     @wraps(function)
     def call(rows: Tensor, *others: Any) -> Any:
-        if not hasattr(_member, "meet"):
+        if not accompanied():
             return function(rows, *others)
         _member.meet(request := _Call(function, rows, others))
         return request.answer.result()

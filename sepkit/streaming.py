@@ -1,11 +1,16 @@
 """Apply a fitted method to a recording of any length, one block at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import closing
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from sepkit.abreast import two_abreast
+from sepkit.convoy import accompanied
 from sepkit.framing import fade
 from sepkit.methods.protocol import Blocks, Fitted, Parts
 from sepkit.pulses.events import Events
@@ -31,18 +36,31 @@ def stream(fitted: Fitted, recording: Recording, shrink: int = 1) -> Iterator[Pi
     Args:
         fitted: The method.
         recording: What to separate.
-        shrink: Divide the blocks' length by this, to need less memory.
+        shrink: Divide the blocks' length by this, and take them one at a time, to need less memory.
     """
     blocks = _bounded(fitted.blocks, recording, shrink)
-    overlap, count = blocks.margin // 4, max(1, round(recording.length / blocks.length))
+    count = max(1, round(recording.length / blocks.length))
+    spans = list(pairwise([*range(0, count * blocks.length, blocks.length), recording.length]))
+    audios = (recording.read(max(0, a - blocks.margin), min(recording.length, b + blocks.margin)) for a, b in spans)
+
+    def work(audio: Tensor) -> tuple[Tensor, Parts]:
+        return audio, fitted.apply(audio)
+
+    idle_cores = torch.get_num_threads() > 1 and not accompanied() and recording.read(0, 1).is_cpu
+    abreast = blocks.abreast and count > 1 and shrink == 1 and idle_cores
+    with closing(two_abreast(work, audios) if abreast else (work(x) for x in audios)) as done:
+        yield from _joined(zip(spans, done, strict=True), blocks.margin, recording)
+
+
+def _joined(
+    blocks: Iterable[tuple[tuple[int, int], tuple[Tensor, Parts]]], margin: int, recording: Recording
+) -> Iterator[Piece]:
+    """Pieces from each block's start and stop, and its audio and parts, which include the margins."""
     tails: dict[str, Tensor] = {}
-    listed = np.zeros(0)
-    for index in range(count):
-        start, last = index * blocks.length, index == count - 1
-        stop = recording.length if last else start + blocks.length
-        first = max(0, start - blocks.margin)
-        audio = recording.read(first, min(recording.length, stop + blocks.margin))
-        parts, core = fitted.apply(audio), slice(start - first, stop - first)
+    listed, overlap = np.zeros(0), margin // 4
+    for (start, stop), (audio, parts) in blocks:
+        first, last = max(0, start - margin), stop == recording.length
+        core = slice(start - first, stop - first)
         stems = {name: stem[:, core].clone() if tails else stem[:, core] for name, stem in parts.stems.items()}
         for name, tail in tails.items():
             stems[name][:, : tail.shape[-1]].lerp_(
@@ -69,7 +87,7 @@ def stream(fitted: Fitted, recording: Recording, shrink: int = 1) -> Iterator[Pi
 def _bounded(blocks: Blocks, recording: Recording, shrink: int) -> Blocks:
     """Shorten blocks to whole margins, which keeps them on any frame grid."""
     most = min(blocks.length, MOST_SAMPLES // recording.n_channels) // shrink
-    return blocks if most >= blocks.length else Blocks(max(2, most // blocks.margin) * blocks.margin, blocks.margin)
+    return blocks if most >= blocks.length else replace(blocks, length=max(2, most // blocks.margin) * blocks.margin)
 
 
 def _unlisted(events: Events, start_s: float, stop_s: float, listed: np.ndarray) -> Events:

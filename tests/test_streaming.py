@@ -1,10 +1,13 @@
+import threading
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
+from threadpoolctl import threadpool_limits
 
 import sepkit
+from sepkit.abreast import two_abreast
 from sepkit.convoy import in_convoy, shared
 from sepkit.methods import McaDct, Pulse
 from sepkit.recording import Recording
@@ -20,6 +23,30 @@ def test_pulses_on_a_blocks_edge_are_listed_once_and_streaming_costs_under_half_
     assert not mistakes(scene.onsets_s, streamed.events) and len(list(streamed.events.bursts())) == 1
     assert snr(scene.known, streamed.stems["known"]) > snr(scene.known, whole.stems["known"]) - 0.5
     torch.testing.assert_close(sum(streamed.stems.values()), scene.mixture)
+
+
+def test_blocks_taken_two_at_once_give_what_they_give_one_by_one():
+    scene, results = stun(seconds=8), []
+    for threads in (1, 2):
+        with threadpool_limits(threads, "openmp"):
+            results.append(sepkit.separate(scene.mixture, RATE, known=scene.examples, method=Pulse(block_s=2)))
+    assert snr(*(x.stems["known"] for x in results)) > 60 and len(results[0].events) == len(results[1].events)
+
+
+def test_two_abreast_keeps_the_order_reads_little_ahead_and_gives_the_threads_back():
+    drawn, both = [], threading.Barrier(2, timeout=20)
+
+    def work(block):
+        if block < 2:
+            both.wait()
+        return 12 // (3 - int(block)), torch.get_num_threads()
+
+    with threadpool_limits(4, "openmp"):
+        done = two_abreast(work, (drawn.append(k) or torch.tensor(k) for k in range(100)))
+        assert [next(done) for _ in range(3)] == [(4, 2), (6, 2), (12, 2)] and len(drawn) == 5
+        with pytest.raises(ZeroDivisionError):
+            next(done)
+        assert torch.get_num_threads() == 4
 
 
 def test_one_burst_late_in_a_long_recording_is_found():

@@ -83,7 +83,7 @@ def rows(options):
         {x: product_rate(x, options.device) for x in (torch.float32, torch.float64)},
         copy_rate(options.device),
     )
-    voice, scene = speech(options, 0, 8000, 40), scenes.stun_scene(speech(options, 0, 16_000, 240), 16_000)
+    voice, scene = speech(options, 0, 8000, 40), scenes.stun_scene(speech(options, 0, 16_000, 120), 16_000)
     pulses, learned, (frames, atoms) = (
         pulse_problem(options),
         learned_problem(voice),
@@ -100,7 +100,7 @@ def rows(options):
         ),
         "exact LP, 192 × 600 (float64)": lambda: basis_pursuit(frames, atoms),
         "LP at `tol=0.01`, 192 × 600": lambda: basis_pursuit(frames.float(), atoms.float(), tol=0.01),
-        "`pulse`, 4 minutes at 16 kHz": lambda: sepkit.separate(scene.mixture, 16_000, known=scene.examples),
+        "`pulse`, 2 minutes at 16 kHz": lambda: sepkit.separate(scene.mixture, 16_000, known=scene.examples),
     }
     for name, work in works.items():
         seconds = timed(work, 3)[0]

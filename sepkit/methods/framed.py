@@ -63,7 +63,7 @@ class Framing:
                 min(size, max(2 * self.n_shifts, round(sources.period * rate)) if sources.period else size),
             )
         noise = noise_in(recording, given, sources)
-        blocks = Blocks.lasting(self.block_s, min(15.0, max(0.5, 3 * sources.period)), rate, size)
+        blocks = Blocks.lasting(self.block_s, min(15.0, max(0.5, 3 * sources.period)), rate, size, abreast=True)
         return Cutter(
             self,
             sources,

@@ -65,15 +65,19 @@ class Notes:
 
 @dataclass(frozen=True)
 class Blocks:
-    """In samples: a block's length, and the context on each side. Both are multiples of any frame grid."""
+    """In samples: a block's length, and the context on each side. Both are multiples of any frame grid.
+
+    With `abreast`, `apply` may run on two threads at once. That suits blocks that take a moment, in short operations.
+    """
 
     length: int
     margin: int
+    abreast: bool = False
 
     @classmethod
-    def lasting(cls, seconds: float, margin_s: float, rate: int, grain: int = 1) -> "Blocks":
+    def lasting(cls, seconds: float, margin_s: float, rate: int, grain: int = 1, *, abreast: bool = False) -> "Blocks":
         length, margin = (max(1, round(x * rate / grain)) * grain for x in (seconds, margin_s))
-        return cls(max(length, 2 * margin), margin)
+        return cls(max(length, 2 * margin), margin, abreast)
 
 
 class Fitted(Protocol):

@@ -33,7 +33,7 @@ class Pulse:
         sources = learn_sources(recording, given.examples, sensitivity=self.sensitivity, variation=self.variation)
         noise = noise_in(recording, given, sources)
         # The margin holds the neighbours that vouch for a pulse at the block's edge.
-        blocks = Blocks.lasting(self.block_s, min(15.0, max(1.0, 3 * sources.period)), recording.rate)
+        blocks = Blocks.lasting(self.block_s, min(15.0, max(1.0, 3 * sources.period)), recording.rate, abreast=True)
         return FittedPulse(sources, noise, blocks, notes_on(sources, noise))
 
 
