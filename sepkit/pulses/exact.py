@@ -22,11 +22,13 @@ class ExactSource:
         rotation: (n_components, n_channels). It decorrelates the channels, so that copies of one channel
             do not count twice, leaves out dead ones, and scales the sample's peak to 1.
         restoration: Its pseudo-inverse.
+        searched: Some audio, and what `find` gave for it. A short recording is searched whole while it is learned.
     """
 
     detector: Detector
     rotation: Tensor
     restoration: Tensor
+    searched: tuple[Tensor, tuple[Pulses, Tensor]] | None = None
 
     @property
     def templates(self) -> Templates:
@@ -39,6 +41,8 @@ class ExactSource:
 
     def find(self, audio: Tensor) -> tuple[Pulses, Tensor]:
         """The pulses in (n_channels, length) audio, and their sound."""
+        if self.searched and torch.equal(audio, self.searched[0]):
+            return self.searched[1]
         missing, turned = clipped(audio), self.rotation @ (audio - audio.mean(-1, keepdim=True))
         templates, pulses = self.detector.templates, self.detector.find(turned, missing)
         sound = templates.render(pulses.hedged(), audio.shape[-1])

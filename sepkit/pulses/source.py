@@ -141,6 +141,8 @@ def _learn_firm(
     if source and variation:
         head = sample[:, : round(SAMPLE_S / 4 * rate)]
         (pulses, sound), templates = source.find(head), source.templates
+        if head.shape[-1] == recording.length:
+            source = replace(source, searched=(head, (pulses, sound)))
         channel = int(templates.waves.norm(dim=(0, 2)).argmax())
         if exact.clipped(head) is not None or not varying.varies(
             head[channel], (head - sound)[channel], pulses, templates, alone=False
