@@ -23,8 +23,9 @@ def caption(options):
     device = torch.device(options.device)
     card = f"{torch.cuda.get_device_name(device)}, " if device.type == "cuda" else ""
     voices = f"{len(speakers(options))} {'recorded' if options.speech else 'built-in'} speakers"
+    processor = f"{torch.cpu.get_capabilities()['cpu_name']} ({torch.backends.cpu.get_cpu_capability()})"
     return (
-        f"## Results on {device.type.upper()}\n\n{card}{torch.get_num_threads()} {platform.machine()} threads, "
+        f"## Results on {device.type.upper()}\n\n{card}{torch.get_num_threads()} threads of {processor}, "
         f"Python {platform.python_version()}, torch {torch.__version__.partition('+')[0]}; {voices}.\n"
     )
 
