@@ -27,16 +27,17 @@ def omp(frames: Tensor, atoms: Tensor, *, n_nonzero: int) -> SparseCode:
     directions = layout.atoms / norms
     gram = directions @ directions.mT
     codes = layout.frames.new_zeros(*layout.frames.shape[:2], n_atoms)
-    step = max(1, chunk_rows(n_atoms, codes) // max(n_groups, 1))
+    step = max(1, 3 * chunk_rows(n_atoms, codes) // max(n_groups, 1))
     counts = []
     for part, out in zip(layout.frames.split(step, 1), codes.split(step, 1), strict=True):
         support, values = _pursue(inner(part, directions), gram, min(n_nonzero, size))
-        out.scatter_add_(-1, support, values).div_(norms.mT)
+        out.scatter_add_(-1, support, values / norms.mT.expand_as(out).gather(-1, support))
         counts.append((values != 0).sum(-1))
     used = torch.cat(counts, 1)
     return layout.result(SparseCode(codes, torch.ones_like(used, dtype=torch.bool), used))
 
 
+@torch.inference_mode()
 def _pursue(pull: Tensor, gram: Tensor, n_steps: int) -> tuple[Tensor, Tensor]:
     """Support and values, each (n_groups, n_frames, n_steps), by growing an inverse Cholesky factor."""
     n_groups, n_frames, n_atoms = pull.shape
@@ -46,9 +47,9 @@ def _pursue(pull: Tensor, gram: Tensor, n_steps: int) -> tuple[Tensor, Tensor]:
     # Frames lie along the last axis, so that the small triangular products vectorise across them.
     rows = base.repeat(n_steps, 1)
     values, inverse = pull.new_zeros(n_steps, len(pull)), pull.new_zeros(n_steps, n_steps, len(pull))
-    left = pull
+    left, spare = pull, torch.empty_like(pull)
     for k in range(n_steps):
-        chosen = greatest(left.abs())[:, 0]
+        chosen = greatest(torch.abs(left, out=spare))[:, 0]
         pulled = left.gather(-1, chosen[:, None])[:, 0]
         strength = pulled.abs()
         if k == 0:
