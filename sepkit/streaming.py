@@ -17,7 +17,7 @@ from sepkit.pulses.events import Events
 from sepkit.recording import Recording
 
 SAME_PULSE_S = 0.001
-MOST_SAMPLES = 2**23
+MOST_SAMPLES = 2**22
 """In a block, over all channels. It bounds the memory at high rates and channel counts."""
 
 
