@@ -106,7 +106,7 @@ def test_the_pulse_detectors_launches_hardly_grow_with_the_number_of_pulses():
     sources = learn_sources(Recording.of(scene.mixture[None, : 6 * RATE], RATE), examples, sensitivity=1)
     for seconds in (6, 24):
         with Launches() as mode:
-            sources.find(scene.mixture[None, : seconds * RATE])
+            sources.find(scene.mixture[None, -seconds * RATE :])
         counts.append(mode.counts)
     assert counts[1]["launches"] < 2 * counts[0]["launches"] and counts[1]["waits"] < 150
 

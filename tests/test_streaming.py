@@ -1,4 +1,5 @@
 import threading
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -10,6 +11,8 @@ import sepkit
 from sepkit.abreast import two_abreast
 from sepkit.convoy import in_convoy, shared
 from sepkit.methods import McaDct, Pulse
+from sepkit.pulses.examples import read
+from sepkit.pulses.source import learn_sources
 from sepkit.recording import Recording
 from tests.helpers import RATE, mistakes, scene_at, snr, stun, voice
 
@@ -47,6 +50,15 @@ def test_two_abreast_keeps_the_order_reads_little_ahead_and_gives_the_threads_ba
         with pytest.raises(ZeroDivisionError):
             next(done)
         assert torch.get_num_threads() == 4
+
+
+def test_a_short_recording_is_not_searched_again_and_other_audio_is():
+    scene = stun(seconds=3)
+    audio, examples = scene.mixture[None], tuple(read(name, x[None], RATE) for name, x in scene.examples.items())
+    (source,) = learn_sources(Recording.of(audio, RATE), examples, sensitivity=1).parts
+    assert source.find(audio.clone())[1] is source.find(audio)[1]
+    for given in (audio, audio.roll(100)):
+        assert torch.equal(source.find(given)[1], replace(source, searched=None).find(given)[1])
 
 
 def test_one_burst_late_in_a_long_recording_is_found():
