@@ -1,7 +1,7 @@
 """Work on two blocks at once, each with half of torch's threads.
 
-A block takes thousands of short operations. Dividing each of them among all cores gains little, and where cores
-share no cache it can lose. More than two would wait for Python's interpreter lock, and need more memory.
+A block takes thousands of short operations. Dividing each of them among all cores gains little, and can even
+lose. Only two run at once, since each needs its own memory and all share Python's interpreter lock.
 """
 
 from collections import deque
