@@ -1,4 +1,4 @@
-"""Apply a fitted method to a recording of any length, one block at a time."""
+"""Apply a fitted method to a recording of any length, block by block."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import closing
@@ -46,8 +46,8 @@ def stream(fitted: Fitted, recording: Recording, shrink: int = 1) -> Iterator[Pi
     def work(audio: Tensor) -> tuple[Tensor, Parts]:
         return audio, fitted.apply(audio)
 
-    idle_cores = torch.get_num_threads() > 1 and not accompanied() and recording.read(0, 1).is_cpu
-    abreast = blocks.abreast and count > 1 and shrink == 1 and idle_cores
+    suits = blocks.abreast and count > 1 and shrink == 1
+    abreast = suits and torch.get_num_threads() > 1 and not accompanied() and recording.read(0, 1).is_cpu
     with closing(two_abreast(work, audios) if abreast else (work(x) for x in audios)) as done:
         yield from _joined(zip(spans, done, strict=True), blocks.margin, recording)
 
