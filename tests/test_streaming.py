@@ -28,10 +28,15 @@ def test_pulses_on_a_blocks_edge_are_listed_once_and_streaming_costs_under_half_
     torch.testing.assert_close(sum(streamed.stems.values()), scene.mixture)
 
 
+def thread_count(count):
+    torch.get_num_threads()  # torch's first use would undo the limit
+    return threadpool_limits(count, "openmp")
+
+
 def test_blocks_taken_two_at_once_give_what_they_give_one_by_one():
     scene, results = stun(seconds=8), []
     for threads in (1, 2):
-        with threadpool_limits(threads, "openmp"):
+        with thread_count(threads):
             results.append(sepkit.separate(scene.mixture, RATE, known=scene.examples, method=Pulse(block_s=2)))
     assert snr(*(x.stems["known"] for x in results)) > 60 and len(results[0].events) == len(results[1].events)
 
@@ -44,7 +49,7 @@ def test_two_abreast_keeps_the_order_reads_little_ahead_and_gives_the_threads_ba
             both.wait()
         return 12 // (3 - int(block)), torch.get_num_threads()
 
-    with threadpool_limits(4, "openmp"):
+    with thread_count(4):
         done = two_abreast(work, (drawn.append(k) or torch.tensor(k) for k in range(100)))
         assert [next(done) for _ in range(3)] == [(4, 2), (6, 2), (12, 2)] and len(drawn) == 5
         with pytest.raises(ZeroDivisionError):
