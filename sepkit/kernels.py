@@ -1,8 +1,13 @@
 """Small tensor operations that hot loops share, and the only tuning that differs by device."""
 
+from typing import Any
+
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
+
+from sepkit.errors import InputError, require
 
 _CHUNK_ELEMENTS = {"cpu": 2**19, "cuda": 2**26}
 _LARGE_PRODUCT = 6_000_000
@@ -10,6 +15,25 @@ _LARGE_PRODUCT = 6_000_000
 # glibc keeps freed blocks for reuse up to the largest size that it has seen freed, at most 32 MB. Until then
 # it returns each large temporary to the kernel, and the page faults can cost more than the arithmetic.
 torch.empty(2**25 - 2**16, dtype=torch.uint8, device="cpu")
+
+
+def real_tensor(values: Any, name: str) -> Tensor:
+    """A tensor as it is, or numbers or a NumPy array of any byte order and strides as a CPU tensor of their dtype.
+
+    The result shares an array's memory where torch can. Anything but real numbers raises an `InputError`.
+    """
+    if isinstance(values, Tensor):
+        require(not values.is_complex(), f"{name} must be real, not complex")
+        return values
+    try:
+        array = np.asarray(values)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"{name} must be an array of real numbers: {error}") from None
+    if array.dtype.kind not in "biuf":
+        raise InputError(f"{name} must be real, not {'complex' if array.dtype.kind == 'c' else array.dtype}")
+    native = np.dtype(f"{array.dtype.kind}{min(array.itemsize, 8)}")  # torch has no long double
+    usable = array.flags.writeable and array.flags.aligned and all(step >= 0 for step in array.strides)
+    return torch.from_numpy(array.astype(native, copy=not usable).view(native))
 
 
 def chunk_rows(row_size: int, like: Tensor) -> int:
