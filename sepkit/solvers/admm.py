@@ -17,10 +17,10 @@ def rebalanced(state: State, codes_moved: Tensor, dual_moved: Tensor) -> Tensor:
 
     This is the primal weight of Applegate et al. (2021), for the scaled dual.
     """
-    age = state["age"][..., None]
+    age = state["age"][..., None].to(state["rho"])
     ratio = 1.5 * dual_moved.norm(dim=-1, keepdim=True) / codes_moved.norm(dim=-1, keepdim=True)
     # The pace dies away, since ADMM converges only for a ρ that settles.
-    pace = (age > STRIDE) * 0.3 / (1 + (age / 500).square())
+    pace = (age > STRIDE).to(age) * 0.3 / (1 + (age / 500).square())
     return (state["rho"] * ratio.nan_to_num(1).clamp(0.1, 10) ** pace).maximum(state["softest"])
 
 
@@ -49,7 +49,7 @@ def admm(problem: Problem, max_iter: int) -> Stage:
         return {"rho": rho, "softest": rho / 500, "split": torch.addcdiv(initial, dual, rho)}
 
     def advance(state: State, steps: int) -> tuple[Tensor, Tensor]:
-        first, rho, age = state["split"], state["rho"], state["age"][..., None]
+        first, rho, age = state["split"], state["rho"], state["age"][..., None].to(atoms)
         # With t = s − 2u, a step is linear in s and t, and all that is constant in it is gathered once.
         bulk = RELAXATION * rho / (gram.bulk + rho)
         gains = RELAXATION * rho / (gram.values + rho) - bulk

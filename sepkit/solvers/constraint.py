@@ -84,6 +84,8 @@ class Constraint:
 
     def solve_roughly(self, scales: Tensor, right: Tensor, steps: int = 30) -> Tensor:
         """Solve with `atoms.mT @ diag(scales) @ atoms` by conjugate gradients, which need no matrix per frame."""
+        level = right.abs().amax(-1, keepdim=True)  # so that the floors below are far under a faint gradient too
+        right = right / level.where(level > 0, 1)
         answer, direction, before = torch.zeros_like(right), torch.zeros_like(right), torch.ones_like(right[..., :1])
         scales = scales + 1e-3 * scales.mean(-1, keepdim=True)
         for _ in range(steps):
@@ -93,7 +95,7 @@ class Constraint:
             image = self.synthesize(scales * self.analyze(direction))
             length = size / (dot(direction, image) + tiny(right))
             answer, right = answer.addcmul(direction, length), right.addcmul(image, -length)
-        return answer
+        return answer * level
 
     @cached_property
     def _tables(self) -> tuple[list[Tensor], Tensor] | None:

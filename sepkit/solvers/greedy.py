@@ -5,36 +5,47 @@ from torch import Tensor
 
 from sepkit.errors import require
 from sepkit.kernels import chunk_rows, greatest, inner, tiny, weighted_rows
+from sepkit.solvers.arguments import count, without_autocast
+from sepkit.solvers.implicit import differentiable_as, tracked
 from sepkit.solvers.layout import Layout
+from sepkit.solvers.refit import refit
 from sepkit.solvers.result import SparseCode
 
 
-@torch.no_grad()
+@without_autocast
 def omp(frames: Tensor, atoms: Tensor, *, n_nonzero: int) -> SparseCode:
     """Approximate each frame by greedily chosen atoms (Pati et al. 1993), on the Gram matrix.
 
-    Atoms are compared at norm 1. A frame stops early once no atom can improve it.
+    Atoms are compared at norm 1. A frame stops early once no atom can improve it. The codes carry the
+    derivatives, of every order, of least squares on the chosen atoms.
 
     Args:
         frames: (..., n_frames, frame_size) signals, each coded on its own.
         atoms: (..., n_atoms, frame_size) dictionary, one atom per row. Leading axes broadcast.
         n_nonzero: Most atoms that one frame may use.
     """
-    layout = Layout.of(frames, atoms)
+    layout, n_nonzero = Layout.of(frames, atoms), count(n_nonzero, "n_nonzero")
     n_groups, n_atoms, size = layout.atoms.shape
-    require(1 <= n_nonzero <= n_atoms, f"n_nonzero is {n_nonzero}, but must be from 1 to the {n_atoms} atoms")
-    norms = layout.atoms.norm(dim=-1, keepdim=True).clamp(min=tiny(layout.atoms))
-    directions = layout.atoms / norms
+    require(n_nonzero <= n_atoms, f"n_nonzero is {n_nonzero}, but must be from 1 to the {n_atoms} atoms")
+    wanted, frames, atoms = tracked(layout.frames, layout.atoms), layout.frames.detach(), layout.atoms.detach()
+    norms = atoms.norm(dim=-1, keepdim=True).clamp(min=tiny(atoms))
+    directions = atoms / norms
     gram = directions @ directions.mT
-    codes = layout.frames.new_zeros(*layout.frames.shape[:2], n_atoms)
+    codes = frames.new_zeros(*frames.shape[:2], n_atoms)
     step = max(1, 3 * chunk_rows(n_atoms, codes) // max(n_groups, 1))
     counts = []
-    for part, out in zip(layout.frames.split(step, 1), codes.split(step, 1), strict=True):
+    for part, out in zip(frames.split(step, 1), codes.split(step, 1), strict=True):
         support, values = _pursue(inner(part, directions), gram, min(n_nonzero, size))
         out.scatter_add_(-1, support, values / norms.mT.expand_as(out).gather(-1, support))
         counts.append((values != 0).sum(-1))
     used = torch.cat(counts, 1)
+    if wanted:
+        codes = differentiable_as(codes, _least_squares, layout.frames, layout.atoms, codes)
     return layout.result(SparseCode(codes, torch.ones_like(used, dtype=torch.bool), used))
+
+
+def _least_squares(frames: Tensor, atoms: Tensor, codes: Tensor) -> Tensor:
+    return refit(frames, atoms, 0.0, codes.sign())
 
 
 @torch.inference_mode()
@@ -66,6 +77,7 @@ def _pursue(pull: Tensor, gram: Tensor, n_steps: int) -> tuple[Tensor, Tensor]:
     return (rows - base).T.reshape(shape), values.T.reshape(shape)
 
 
+@without_autocast
 def debias(frames: Tensor, atoms: Tensor, codes: Tensor, *, penalty: Tensor | float = 0.0) -> Tensor:
     """Refit the non-zero codes by least squares, undoing the lasso's shrinkage. Differentiable.
 
@@ -73,19 +85,8 @@ def debias(frames: Tensor, atoms: Tensor, codes: Tensor, *, penalty: Tensor | fl
     atoms share their value. With the lasso's own penalty, the result is the lasso's solution again.
     """
     layout = Layout.of(frames, atoms)
-    dtype, atoms = layout.frames.dtype, layout.atoms.double()
-    signs = layout.fold(codes, "codes").detach().sign()
-    pull = layout.frames.double() @ atoms.mT - layout.fold(penalty, "penalty") * signs
-    width = max(1, int((signs != 0).sum(-1).max())) if signs.numel() else 1
-    support = (signs == 0).argsort(dim=-1, stable=True)[..., :width]
-    gram, group = atoms @ atoms.mT, torch.arange(len(atoms), device=atoms.device)[:, None, None, None]
-    step, parts = chunk_rows(width * width, atoms), []
-    for index, sign, target in zip(support.split(step, 1), signs.split(step, 1), pull.split(step, 1), strict=True):
-        used = sign.gather(-1, index).abs()
-        system = gram[group, index[..., :, None], index[..., None, :]] * used[..., :, None] * used[..., None, :]
-        ridge = 1e-12 * system.diagonal(dim1=-2, dim2=-1) + (1 - used) + tiny(system)
-        # Not by LU, whose batched form fails on large systems once `torch.set_num_threads` has been called.
-        factor = torch.linalg.cholesky(system + ridge.diag_embed())
-        values = torch.cholesky_solve((target.gather(-1, index) * used)[..., None], factor)
-        parts.append(torch.zeros_like(target).scatter(-1, index, values[..., 0]))
-    return layout.unfold(torch.cat(parts, 1).to(dtype))
+    signs = layout.fold(codes, "codes").detach().sign().expand(-1, -1, layout.atoms.shape[1])
+    cost = layout.scaled_penalty(layout.fold(penalty, "penalty")).where(signs != 0, 0)
+    answer, held = layout.restored(refit(layout.frames, layout.atoms, cost, signs).to(layout.frames))
+    require(held is None or held.all(), f"at this scale the codes do not fit in {answer.dtype}")
+    return layout.unfold(answer)

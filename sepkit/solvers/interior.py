@@ -19,6 +19,19 @@ CPU_BUDGET = 2**25
 """Bytes; on the CPU, a pool past the size of the last-level cache is only slower."""
 
 
+def exact(
+    constraint: Constraint, frames: Tensor, weights: Tensor, *, tol: float, max_iter: int, memory: int
+) -> SparseCode:
+    """As `interior_point`, but ending on a `vertex` wherever it points to one."""
+    weights = weights / weights.mean(-1, keepdim=True)
+    result = interior_point(constraint, frames, weights, tol=tol, max_iter=max_iter, memory=memory)
+    chunk = max(1, pool_size(constraint, frames, memory) // max(len(frames), 1))
+    for own, weight, answer in zip(*(x.split(chunk, 1) for x in (frames, weights, result.codes)), strict=True):
+        if own.numel():
+            answer.copy_(torch.cat(vertex(constraint, own, weight, *answer.chunk(2, -1)), -1))
+    return result
+
+
 def interior_point(
     constraint: Constraint, frames: Tensor, weights: Tensor, *, tol: float, max_iter: int, memory: int
 ) -> SparseCode:

@@ -1,4 +1,4 @@
-"""The entry point for ℓ1-penalised coding, and the choice between its solvers."""
+"""The entry point for ℓ1-penalised coding."""
 
 from functools import partial
 from typing import Protocol
@@ -8,10 +8,12 @@ from torch import Tensor
 
 from sepkit.errors import InputError
 from sepkit.kernels import dot, inner
-from sepkit.solvers.active_set import MOST_ATOMS, MOST_STEPS, active_set, circled
-from sepkit.solvers.admm import admm
+from sepkit.solvers.active_set import MOST_ATOMS, active_set
+from sepkit.solvers.arguments import count, without_autocast
 from sepkit.solvers.bounded import within_bound
-from sepkit.solvers.problem import Problem, Retry
+from sepkit.solvers.choice import fastest
+from sepkit.solvers.minimiser import minimise
+from sepkit.solvers.problem import Problem
 from sepkit.solvers.result import SparseCode
 
 ROUGH_STEPS = 12
@@ -25,7 +27,7 @@ class Coder(Protocol):
     ) -> SparseCode: ...
 
 
-@torch.no_grad()
+@without_autocast
 def lasso(
     frames: Tensor,
     atoms: Tensor,
@@ -43,6 +45,9 @@ def lasso(
     Frames with sparse codes are solved exactly by an active set, and the others by ADMM. A warm start or a
     loose tolerance goes to ADMM alone, which then needs few steps.
 
+    The codes carry the exact minimiser's derivatives, of every order, with respect to `frames`, `atoms` and
+    `penalty` or `bound`. Nothing is stored per step.
+
     Args:
         frames: (..., n_frames, frame_size) signals, each coded on its own.
         atoms: (..., n_atoms, frame_size) dictionary, one atom per row. Leading axes broadcast.
@@ -57,20 +62,19 @@ def lasso(
             duality gap proves it within 1 to 12 times that: 1 for up to 3 active atoms, 12 from 36 on.
         max_iter: Most steps for a frame.
     """
+    max_iter = count(max_iter, "max_iter")
     if bound is not None and penalty is None:
-        solve = partial(lasso, nonnegative=nonnegative, max_iter=max_iter)
-        return within_bound(solve, frames, atoms, bound, shared=shared_bound, tol=tol)
+        return within_bound(
+            frames, atoms, bound, shared=shared_bound, nonnegative=nonnegative, tol=tol, max_iter=max_iter
+        )
     if penalty is None or bound is not None:
         raise InputError("give lasso either a penalty or a bound")
     problem = Problem.of(frames, atoms, penalty, initial, nonnegative, tol)
-    if initial is not None or tol > 0.01 or max_iter < 4 * MOST_STEPS or problem.layout.atoms.shape[1] > MOST_ATOMS:
-        return problem.solve(partial(admm, max_iter=max_iter))
-    sparse = partial(active_set, max_iter=MOST_STEPS)
-    exact = Retry(circled, partial(sparse, second_try=True))
-    return problem.solve(sparse, exact, partial(admm, max_iter=max_iter - 2 * MOST_STEPS))
+    return minimise(problem, *fastest(problem, max_iter))
 
 
 @torch.no_grad()
+@without_autocast
 def rough_lasso(frames: Tensor, atoms: Tensor, *, penalty: float, tol: float) -> Tensor:
     """Codes good enough to learn from: those of a dozen active-set steps, unless most frames need many more."""
     if atoms.shape[-2] <= MOST_ATOMS:

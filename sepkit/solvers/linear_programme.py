@@ -1,22 +1,29 @@
-"""Basis pursuit: the sparsest exact representation in the ℓ1 sense, and its derivative."""
+"""Basis pursuit: the sparsest exact representation in the ℓ1 sense."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from sepkit.errors import require
-from sepkit.solvers.constraint import Constraint, solve
-from sepkit.solvers.greedy import debias
-from sepkit.solvers.interior import interior_point, pool_size, vertex
+from sepkit.kernels import inner, real_tensor
+from sepkit.solvers.arguments import amount, count, without_autocast
+from sepkit.solvers.constraint import Constraint
+from sepkit.solvers.implicit import differentiable_once, tracked
+from sepkit.solvers.interior import exact
 from sepkit.solvers.lasso import lasso
 from sepkit.solvers.layout import Layout
 from sepkit.solvers.projection import project_and_shrink
 from sepkit.solvers.result import SparseCode
+from sepkit.solvers.sensitivity import at_vertex, smoothed
 
 FIRST_ORDER_TOL = 1e-3
+MOST_MISFIT = 1e-4
+"""The share of a frame that converged codes may fail to rebuild, unless the tolerance is looser."""
+WEIGHT_RANGE = 1e12
+"""Once the weights are this much larger or smaller than the smoothing, only one of the two matters."""
 
 
 class Status(IntEnum):
@@ -35,108 +42,94 @@ class Pursuit(SparseCode):
     status: Tensor
 
 
+@without_autocast
 def basis_pursuit(
     frames: Tensor,
     atoms: Tensor,
     *,
     weights: Tensor | float = 1.0,
-    noise: float = 0.0,
-    smoothing: float = 0.0,
+    noise: Tensor | float = 0.0,
+    smoothing: Tensor | float = 0.0,
     tol: float = 1e-7,
     max_iter: int | None = None,
     memory: int = 2**30,
 ) -> Pursuit:
     """Minimise ‖weights · codes‖₁ subject to codes @ atoms = frame (Chen, Donoho and Saunders 1998).
 
-    The codes are differentiable with respect to `frames` and `atoms`, implicitly: nothing is stored
-    per iteration. Atoms stacked as `kron(mixing column, dictionary)` are recognised, and solved faster.
+    The codes are differentiable with respect to `frames`, `atoms`, `weights`, `noise` and `smoothing`, implicitly:
+    nothing is stored per iteration. A second derivative raises, except with `noise`. Atoms stacked as
+    `kron(mixing column, dictionary)` are recognised, and solved faster.
 
     Args:
         frames: (..., n_frames, frame_size) signals, each coded on its own.
         atoms: (..., n_atoms, frame_size) dictionary, one atom per row. Leading axes broadcast.
-        weights: Positive costs that broadcast against the codes. They get no gradient.
+        weights: Positive costs that broadcast against the codes.
         noise: Standard deviation of Gaussian noise in the frames. Above zero, the constraint gives way
             to the term ‖frame − codes @ atoms‖² / (2·noise²).
         smoothing: Above zero, add smoothing · ‖codes‖² / (2·‖frame‖). The exact codes stay on one vertex
             while the atoms' lengths change, and so give no gradient for that; these move.
-        tol: Relative error of the objective. From 1e-3 up, a much faster first-order method is used,
-            unless the gradient of the unsmoothed programme is wanted.
+        tol: Relative error of the objective. From 1e-3 up, a much faster first-order method is used.
+            Without smoothing, its backward pass solves the exact programme.
         max_iter: Most steps for a frame.
         memory: Bytes of workspace; frames are solved in chunks that fit.
     """
-    layout = Layout.of(frames, atoms)
-    frames, atoms = layout.frames, layout.atoms
-    weights = layout.fold(weights, "weights").detach().expand(-1, -1, atoms.shape[1])
-    require((weights > 0).all(), "weights must be positive")
-    require(min(noise, smoothing) >= 0 < tol, "noise and smoothing must not be negative, and tol must be positive")
-    require(not (noise and smoothing), "give noise or smoothing, not both")
-    tracked = torch.is_grad_enabled() and (frames.requires_grad or atoms.requires_grad)
-    if noise:
-        penalty = noise**2 * weights
-        result = lasso(frames, atoms, penalty=penalty, tol=tol, max_iter=max_iter or 10_000)
-        codes = debias(frames, atoms, result.codes, penalty=penalty) if tracked else result.codes
-        feasible = torch.ones_like(result.converged)
+    noisy, smooth = amount(noise, "noise") > 0, amount(smoothing, "smoothing") > 0
+    tol, memory = amount(tol, "tol"), int(amount(memory, "memory"))
+    require(tol > 0, "tol must be positive")
+    require(not (noisy and smooth), "give noise or smoothing, not both")
+    max_iter = count(max_iter, "max_iter") if max_iter else None
+    layout = Layout.of(frames, atoms, each_atom=False)
+    costs = layout.fold(weights, "weights").double()
+    require((costs > 0).all(), "weights must be positive")
+    if noisy:
+        penalty = real_tensor(noise, "noise").to(costs).reshape(()).square() * layout.unfold(costs)
+        done, feasible = lasso(frames, atoms, penalty=penalty, tol=tol, max_iter=max_iter or 10_000), None
     else:
-        rough = tol >= FIRST_ORDER_TOL and bool(smoothing or not tracked)
-        dtype = frames.dtype if rough else torch.float64
-        constraint = Constraint.of(atoms.detach(), dtype)
-        level = frames.double().norm(dim=-1, keepdim=True)
-        scaled = frames / torch.where(level > 0, level, 1)
-        outside = (scaled.detach() @ constraint.missing).norm(dim=-1)
-        feasible = outside <= max(1e-9, 100 * torch.finfo(frames.dtype).eps)
-        right, weights = (scaled.detach() @ constraint.transform).to(dtype), weights.to(dtype)
-        chunk = max(1, pool_size(constraint, right, memory) // max(len(right), 1))
-        if rough or smoothing:
-            result = project_and_shrink(
-                constraint, right, weights, smoothing=smoothing, tol=tol, max_iter=max_iter or 20_000
-            )
+        costs = _relative(costs, layout, smoothing if smooth else None)
+        result, feasible = _pursue(layout, costs, smooth, tol, max_iter, memory)
+        done = layout.result(result)
+    status = torch.where(done.converged, Status.OPTIMAL, Status.UNFINISHED)
+    if feasible is not None:
+        status = status.where(layout.unfold(feasible), Status.INFEASIBLE)
+    return Pursuit(done.codes, status == Status.OPTIMAL, done.iterations, status)
+
+
+def _relative(weights: Tensor, layout: Layout, smoothing: Tensor | float | None) -> Tensor:
+    """Weights with the same minimiser at the layout's scale: beside a smoothing of 1, or else with a peak of 1."""
+    peak = weights.amax(-1, keepdim=True)
+    if smoothing is None:
+        return weights / peak
+    ratio = peak / real_tensor(smoothing, "smoothing").to(peak).reshape(())
+    ratio = ratio if layout.scales is None else ratio * layout.scales[1]
+    return weights / peak * ratio.clamp(1 / WEIGHT_RANGE, WEIGHT_RANGE)
+
+
+def _pursue(
+    layout: Layout, weights: Tensor, smooth: bool, tol: float, max_iter: int | None, memory: int
+) -> tuple[SparseCode, Tensor]:
+    """The folded result, and which frames the atoms span."""
+    frames, atoms, rough = layout.frames, layout.atoms, tol >= FIRST_ORDER_TOL
+    wanted, dtype = tracked(frames, atoms, weights), frames.dtype if rough else torch.float64
+    constraint = Constraint.of(atoms.detach(), dtype)
+    # Without smoothing the codes are proportional to the frame, so the level needs no gradient of its own.
+    level = (frames if smooth else frames.detach()).double().norm(dim=-1, keepdim=True)
+    scaled = frames / torch.where(level > 0, level, 1)
+    outside = scaled.detach() @ constraint.missing
+    feasible = outside.norm(dim=-1) <= max(1e-9, 100 * torch.finfo(frames.dtype).eps)
+    right = (scaled.detach() @ constraint.transform).to(dtype)
+    costs = weights.detach().to(dtype).expand(-1, -1, atoms.shape[1])
+    if rough or smooth:
+        result = project_and_shrink(constraint, right, costs, smooth=smooth, tol=tol, max_iter=max_iter or 20_000)
+    else:
+        result = exact(constraint, right, costs, tol=tol, max_iter=max_iter or 60, memory=memory)
+    codes = result.codes[..., : atoms.shape[1]]
+    # The solvers judge the fit after whitening, which hides errors in the codes of atoms far longer than the rest.
+    misfit = (inner(codes, atoms.detach().mT.to(codes)) - scaled.detach()).add_(outside).norm(dim=-1)
+    converged = result.converged & (misfit <= max(tol, MOST_MISFIT))
+    if wanted:
+        if smooth:
+            pullback = partial(smoothed, constraint=constraint, memory=memory, rough=rough)
         else:
-            result = _exact(constraint, right, weights, tol, max_iter or 60, memory, chunk)
-        codes = result.codes[..., : atoms.shape[1]]
-        if tracked:
-            codes = _Implicit.apply(scaled.to(dtype), atoms.to(dtype), constraint, result.codes, 0 if rough else chunk)
-        codes = (codes * level.to(dtype)).to(frames.dtype)
-    status = torch.where(feasible, torch.where(result.converged, Status.OPTIMAL, Status.UNFINISHED), Status.INFEASIBLE)
-    done = layout.result(replace(result, codes=codes, converged=status == Status.OPTIMAL))
-    return Pursuit(done.codes, done.converged, done.iterations, layout.unfold(status))
-
-
-def _exact(
-    constraint: Constraint, right: Tensor, weights: Tensor, tol: float, max_iter: int, memory: int, chunk: int
-) -> SparseCode:
-    """The codes on a vertex, followed by their slope and by zeros: at a vertex the multipliers have no effect."""
-    weights = weights / weights.mean(-1, keepdim=True)
-    result = interior_point(constraint, right, weights, tol=tol, max_iter=max_iter, memory=memory)
-    for own, weight, answer in zip(*(x.split(chunk, 1) for x in (right, weights, result.codes)), strict=True):
-        if own.numel():
-            answer.copy_(torch.cat(vertex(constraint, own, weight, *answer.chunk(2, -1)), -1))
-    return replace(result, codes=torch.cat([result.codes, torch.zeros_like(right)], -1))
-
-
-class _Implicit(torch.autograd.Function):
-    """Differentiates the optimality conditions codes = φ(y @ Aᵀ) and codes @ A = x.
-
-    `answer` holds the codes, the slope φ′ and the multipliers y. `chunk` is how many frames to factorise
-    at once, or 0 for a rough solve.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, frames: Tensor, atoms: Tensor, constraint: Constraint, answer: Tensor, chunk: int) -> Tensor:
-        ctx.save_for_backward(*answer.split([atoms.shape[1], atoms.shape[1], atoms.shape[2]], -1))
-        ctx.constraint, ctx.chunk = constraint, chunk
-        return answer[..., : atoms.shape[1]].clone()
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (codes, slope, dual), constraint = ctx.saved_tensors, ctx.constraint
-        right, back = constraint.synthesize(slope * gradient), constraint.transform.mT.to(gradient)
-        if ctx.chunk:
-            pieces = zip(slope.split(ctx.chunk, 1), right.split(ctx.chunk, 1), strict=True)
-            adjoint = torch.cat([solve(constraint.factor(own, 1e-14), part) for own, part in pieces], 1).nan_to_num_(
-                0, 0, 0
-            )
-        else:
-            adjoint = constraint.solve_roughly(slope, right)
-        spare = slope * (gradient - constraint.analyze(adjoint))
-        return adjoint @ back, (spare.mT @ dual - codes.mT @ adjoint) @ back, None, None, None
+            pullback = partial(at_vertex, constraint=None if rough else constraint, memory=memory)
+        codes = differentiable_once(codes, "basis_pursuit", pullback, scaled, atoms, weights, result.codes)
+    return SparseCode((codes * level.to(dtype)).to(frames.dtype), converged, result.iterations), feasible

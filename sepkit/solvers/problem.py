@@ -9,10 +9,18 @@ from torch import Tensor
 
 from sepkit.errors import require
 from sepkit.kernels import dot, inner, tiny
+from sepkit.solvers.arguments import amount
 from sepkit.solvers.gram import Gram
 from sepkit.solvers.layout import Layout
 from sepkit.solvers.result import SparseCode
 from sepkit.solvers.rounds import Advance, State, run_rounds, take
+
+PENALTY_RANGE = 1e30
+"""At a layout's scale, a penalty beyond this, or below its reciprocal, acts no differently from one at it."""
+HEAVIEST = 1e12
+"""The same for a frame whose peak is 1."""
+RESOLUTION = 1e-11
+"""The least objective, as a share of a frame's energy, in which float64 still tells good codes from bad."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +52,8 @@ class Problem:
 
     Frames are divided by their peak, so nothing here depends on their level. A solver's state holds,
     per frame, `pull` (frame @ atoms.mT), `energy` (‖frame‖²), `penalty` and `peak` (max |pull|).
+    `inputs` are the frames, atoms and penalty with their place in the caller's graph; the rest is detached.
+    `light` says that rounding matters beside some frame's penalty.
     """
 
     layout: Layout
@@ -52,6 +62,8 @@ class Problem:
     nonnegative: bool
     tol: float
     dtype: torch.dtype
+    inputs: tuple[Tensor, Tensor, Tensor]
+    light: bool
 
     @classmethod
     def of(
@@ -63,21 +75,22 @@ class Problem:
         nonnegative: bool,
         tol: float,
     ) -> "Problem":
-        layout = Layout.of(frames, atoms)
-        penalty = layout.fold(penalty, "penalty")
-        require((penalty >= 0).all(), "penalty must not be negative")
-        require(tol >= 0, f"tol is {tol}, but must not be negative")
-        dtype = layout.frames.dtype
+        layout, tol = Layout.of(frames, atoms), amount(tol, "tol")
+        given, dtype = layout.fold(penalty, "penalty"), layout.frames.dtype
+        require((given >= 0).all(), "penalty must not be negative")
+        penalty = layout.scaled_penalty(given).clamp(max=PENALTY_RANGE).to(dtype)
+        inputs, layout, penalty = (layout.frames, layout.atoms, penalty), layout.detached(), penalty.detach()
         level = layout.frames.norm(dim=-1) * layout.atoms.norm(dim=-1).amax(-1, keepdim=True)
-        if (penalty.amin(-1) * max(tol, 1e-12) < 1.5 * torch.finfo(dtype).eps * level).any():
+        least = max(1.5 * torch.finfo(dtype).eps / max(tol, 1e-12), RESOLUTION)
+        if light := bool((penalty.amin(-1) < least * level).any()):
             # Under so light a penalty, rounding in float32 would be larger than the tolerance.
-            layout, penalty = (
-                replace(layout, frames=layout.frames.double(), atoms=layout.atoms.double()),
-                penalty.double(),
-            )
+            layout = replace(layout, frames=layout.frames.double(), atoms=layout.atoms.double())
+            penalty = layout.scaled_penalty(given.detach()).double()
+            penalty = penalty.clamp(1 / PENALTY_RANGE, PENALTY_RANGE).where(given > 0, 0)
         if initial is not None:
-            initial = layout.fold(initial, "initial").expand(-1, -1, layout.atoms.shape[1])
-        return cls(layout, penalty, initial, nonnegative, tol, dtype)
+            initial = layout.scaled_codes(layout.fold(initial, "initial").detach()).to(layout.frames)
+            initial = initial.expand(-1, -1, layout.atoms.shape[1])
+        return cls(layout, penalty, initial, nonnegative, tol, dtype, inputs, light)
 
     @cached_property
     def gram(self) -> Gram:
@@ -111,10 +124,13 @@ class Problem:
         return gap, (scale * (overlap - scale * misfit / 2)).clamp_(min=0), apart
 
     def solve(self, *stages: Callable[["Problem"], Stage]) -> SparseCode:
+        """`run`, with the caller's axes and scale."""
+        return self.layout.result(self.run(*stages))
+
+    def run(self, *stages: Callable[["Problem"], Stage]) -> SparseCode:
         """Run solvers in turn, each on the frames that the last one left unfinished."""
         frames, atoms = self.layout.frames, self.layout.atoms
-        level = frames.abs().amax(-1, keepdim=True)
-        level = torch.where(level > 0, level, 1)
+        level = torch.where(self.layout.peaks > 0, self.layout.peaks, 1).to(frames)
         # Zero is optimal wherever no atom is pulled harder than its penalty.
         answers = inner(frames, atoms).contiguous()
         pending = (answers if self.nonnegative else answers.abs_()).sub_(self.penalty).amax(-1) > 0
@@ -124,7 +140,7 @@ class Problem:
             own = take(frames, rows) / own_level
             state = {
                 "pull": inner(own, atoms),
-                "penalty": take(self.penalty, rows) / own_level,
+                "penalty": take(self.penalty, rows).div_(own_level).clamp_(max=HEAVIEST),
                 "energy": dot(own, own),
             }
             state["peak"] = state["pull"].abs().amax(-1, keepdim=True).clamp_(min=tiny(own))
@@ -149,4 +165,18 @@ class Problem:
                     refill=stage.refill,
                 )
                 pending, spent = pending & ~(taken & result.converged), spent + result.iterations
-        return self.layout.result(SparseCode(answers.mul_(level).to(self.dtype), ~pending, spent))
+        answers.mul_(level)
+        if self.light:
+            pending |= self._unresolved(answers)
+        return SparseCode(answers.to(self.dtype), ~pending, spent)
+
+    def _unresolved(self, codes: Tensor) -> Tensor:
+        """The frames whose penalty is lost in rounding, so that any codes which fit them pass for the sparsest."""
+        frames, atoms = self.layout.frames, self.layout.atoms
+        level = frames.norm(dim=-1, keepdim=True) * atoms.norm(dim=-1).amax(-1)[:, None, None]
+        lost = ((self.penalty > 0) & (self.penalty < RESOLUTION * level)).any(-1)
+        if not lost.any():
+            return lost
+        left = frames - codes @ atoms
+        objective = dot(left, left) / 2 + dot(codes.abs(), self.penalty)
+        return lost & (objective < RESOLUTION * dot(frames, frames))[..., 0]

@@ -11,7 +11,7 @@ from sepkit.solvers.rounds import State, run_rounds, take
 
 
 def project_and_shrink(
-    constraint: Constraint, frames: Tensor, weights: Tensor, *, smoothing: float, tol: float, max_iter: int
+    constraint: Constraint, frames: Tensor, weights: Tensor, *, smooth: bool, tol: float, max_iter: int
 ) -> SparseCode:
     """Alternate soft thresholding with projection onto the constraint, which the answer always meets.
 
@@ -19,7 +19,8 @@ def project_and_shrink(
     weighted ℓ1 norm. That tracks the objective's error without the worst-case scaling that a proof needs.
 
     Returns:
-        The codes. With smoothing, they are followed along the last axis by their slope and the multipliers.
+        The codes. If `smooth`, which adds ½‖codes‖² to the objective, they are followed along the last axis by
+        their slope and the multipliers.
     """
 
     def start(rows: Tensor) -> State:
@@ -33,19 +34,19 @@ def project_and_shrink(
         dual, target = torch.empty_like(split), torch.empty_like(split)
         for _ in range(steps):
             torch.clamp(split, low, high, out=dual)
-            if smoothing:
-                dual.lerp_(split, 1 - 1 / (1 + smoothing * state["step"]))
+            if smooth:
+                dual.lerp_(split, state["step"] / (1 + state["step"]))
             torch.sub(split, dual, alpha=2, out=target)
             move = constraint.least_norm(state["frame"] - constraint.synthesize(target)).sub_(dual)
             split.add_(move, alpha=RELAXATION)
         answer = target.add_(dual).add_(move)
         finished = (dot(move.abs_(), high) <= tol * dot(answer.abs(), high))[..., 0]
-        if smoothing:
+        if smooth:
             multipliers = constraint.precondition(constraint.synthesize(dual)) / state["step"]
-            answer = torch.cat([answer, (split.abs() > high).to(split) / smoothing, multipliers], -1)
+            answer = torch.cat([answer, (split.abs() > high).to(split), multipliers], -1)
         return answer, finished
 
-    width = 2 * weights.shape[-1] + frames.shape[-1] if smoothing else weights.shape[-1]
+    width = 2 * weights.shape[-1] + frames.shape[-1] if smooth else weights.shape[-1]
     return run_rounds(
         start, advance, frames.new_zeros(*frames.shape[:2], width), frames.any(-1), max_iter=max_iter, stride=10
     )

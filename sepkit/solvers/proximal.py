@@ -6,12 +6,14 @@ import torch
 from torch import Tensor
 
 from sepkit.kernels import dot
+from sepkit.solvers.arguments import count, without_autocast
+from sepkit.solvers.minimiser import minimise
 from sepkit.solvers.problem import Problem, Stage
 from sepkit.solvers.result import SparseCode
 from sepkit.solvers.rounds import State
 
 
-@torch.no_grad()
+@without_autocast
 def ista(
     frames: Tensor,
     atoms: Tensor,
@@ -24,14 +26,13 @@ def ista(
 ) -> SparseCode:
     """Minimise ½‖frame − codes @ atoms‖² + ‖penalty · codes‖₁ by ISTA (Daubechies et al. 2004).
 
-    The arguments are those of `lasso`. A frame stops once its duality gap proves it within `tol`.
+    The arguments and gradients are those of `lasso`. A frame stops once its duality gap proves it within `tol`.
     """
-    return Problem.of(frames, atoms, penalty, initial, nonnegative, tol).solve(
-        partial(_descend, max_iter=max_iter, accelerate=False)
-    )
+    problem = Problem.of(frames, atoms, penalty, initial, nonnegative, tol)
+    return minimise(problem, partial(_descend, max_iter=count(max_iter, "max_iter"), accelerate=False))
 
 
-@torch.no_grad()
+@without_autocast
 def fista(
     frames: Tensor,
     atoms: Tensor,
@@ -45,11 +46,10 @@ def fista(
     """Minimise ½‖frame − codes @ atoms‖² + ‖penalty · codes‖₁ by FISTA (Beck and Teboulle 2009).
 
     A frame's momentum restarts whenever it points uphill (O'Donoghue and Candès 2015).
-    The arguments are those of `lasso`. A frame stops once its duality gap proves it within `tol`.
+    The arguments and gradients are those of `lasso`. A frame stops once its duality gap proves it within `tol`.
     """
-    return Problem.of(frames, atoms, penalty, initial, nonnegative, tol).solve(
-        partial(_descend, max_iter=max_iter, accelerate=True)
-    )
+    problem = Problem.of(frames, atoms, penalty, initial, nonnegative, tol)
+    return minimise(problem, partial(_descend, max_iter=count(max_iter, "max_iter"), accelerate=True))
 
 
 def _descend(problem: Problem, max_iter: int, *, accelerate: bool) -> Stage:

@@ -5,7 +5,6 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from sepkit.errors import require
 from sepkit.kernels import chunk_rows
 from sepkit.solvers.result import SparseCode
 
@@ -22,7 +21,7 @@ def take(values: Tensor, rows: Tensor) -> Tensor:
     return values.flatten(0, 1).index_select(0, rows.flatten()).unflatten(0, tuple(rows.shape))
 
 
-def _front(wanted: Tensor, *, padded: bool = False) -> Tensor:
+def front(wanted: Tensor, *, padded: bool = False) -> Tensor:
     """Positions for `take` that hold every wanted frame, filled up with others to a common count.
 
     `padded` rounds the count up, so that backends which prepare a kernel per shape see few shapes.
@@ -61,11 +60,10 @@ def run_rounds(
         capacity: Frames in the pool; by default, what suits the device.
         refill: Whether frames may join before the pool is empty.
     """
-    require(max_iter >= 1, f"max_iter is {max_iter}, but must be at least 1")
     stride = min(stride, max_iter)
     capacity = max(1, (capacity or chunk_rows(answers.shape[-1], answers)) // max(len(answers), 1))
     converged, iterations = ~pending, torch.zeros_like(pending, dtype=torch.long)
-    queue, state, size = _front(pending), State(), 0
+    queue, state, size = front(pending), State(), 0
     with torch.inference_mode():  # which takes a third off the cost of calling an operation
         while size or queue.numel():
             room = capacity - size if refill or not size else 0
@@ -81,7 +79,7 @@ def run_rounds(
             for target, values in ((answers, answer), (converged, finished), (iterations, state["age"])):
                 target.flatten(0, 1).index_copy_(0, rows, values.flatten(0, 1).index_select(0, slots))
             state["live"] = state["live"] & ~leaving
-            staying = _front(state["live"], padded=not queue.numel())
+            staying = front(state["live"], padded=not queue.numel())
             size = staying.shape[1]
             if size < leaving.shape[1]:
                 state = {name: take(x, staying) for name, x in state.items()}

@@ -107,7 +107,9 @@ def test_the_backward_pass_stores_the_same_whatever_the_iteration_count():
         return sum(sizes), steps
 
     frames, atoms = random(5, 8).requires_grad_(), random(20, 8).requires_grad_()
-    (few, short), (many, long) = stored(0.1), stored(1e-9)
+    (few, short), (many, long) = stored(9e-4), stored(1e-9)
+    assert few == many and short < long
+    (few, short), (many, long) = stored(0.1), stored(1e-3)
     assert few == many and short < long
 
 
