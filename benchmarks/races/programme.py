@@ -55,6 +55,32 @@ def forward_races(frames, atoms, exact_target, loose_target):
     )
 
 
+def energies(codes, atoms):
+    """The first source's energy in each frame."""
+    return (codes[:, :150] @ atoms[:150]).square().sum(-1)
+
+
+def differences(frames, atoms, count=6, step=1e-8):
+    """Random moves of the frames and the atoms together, and the central difference of each frame's energy.
+
+    The energy jumps where the optimum changes vertex, so the step is small. A frame's differences are valid only
+    if every one of its solves ends on the same vertex.
+    """
+    stream, directions, slopes = torch.Generator().manual_seed(0), [], []
+    support = basis_pursuit(frames, atoms).codes != 0
+    valid = support.sum(-1) <= frames.shape[-1]
+    for _ in range(count):
+        moves = [torch.randn(x.shape, generator=stream, dtype=x.dtype).to(x) * x.std() for x in (frames, atoms)]
+        ends = []
+        for h in (step, -step):
+            codes = basis_pursuit(frames + h * moves[0], moved := atoms + h * moves[1]).codes
+            valid &= ((codes != 0) == support).all(-1)
+            ends.append(energies(codes, moved))
+        directions.append(torch.cat([x.flatten() for x in moves]))
+        slopes.append((ends[0] - ends[1]) / (2 * step))
+    return torch.stack(directions).cpu(), torch.stack(slopes)[:, valid].sum(1).cpu(), valid
+
+
 def gradient_race(frames, atoms, target):
     """The gradient of the first source's energy, with respect to both the frames and the atoms."""
     codes, frame, matrix = (
@@ -66,14 +92,17 @@ def gradient_race(frames, atoms, target):
         cvxpy.Problem(cvxpy.Minimize(cvxpy.norm1(codes)), [codes @ matrix == frame]), [frame, matrix], [codes]
     )
 
+    directions, slopes, valid = differences(frames, atoms)
+
     def gradients(solve, device):
         given = [x.detach().to(device).requires_grad_() for x in (frames, atoms)]
-        found = torch.autograd.grad((solve(*given)[:, :150] @ given[1][:150]).square().sum(), given)
+        found = torch.autograd.grad(energies(solve(*given), given[1])[valid.to(device)].sum(), given)
         return torch.cat([x.flatten().cpu() for x in found])
 
     ours, own = timed(lambda: gradients(lambda *given: basis_pursuit(*given).codes, frames.device), 2)
     theirs, other = timed(lambda: gradients(lambda *given: layer(*given)[0], "cpu"), 2 if len(atoms) <= 300 else 1)
-    accuracy = f"gradients differ by {(own - other).norm() / other.norm():.0e}"
+    errors = [(directions @ found - slopes).norm() / slopes.norm() for found in (own, other)]
+    accuracy = f"gradient error {errors[0]:.0e} against {errors[1]:.0e}, on {int(valid.sum())} frames"
     return race(
         f"forward and backward, {described(frames, atoms)}",
         ours / len(frames),
