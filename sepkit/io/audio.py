@@ -2,189 +2,116 @@
 
 import re
 import struct
-import tempfile
 import threading
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
 
 import numpy as np
-import soundfile
 import torch
 from torch import Tensor
 
 from sepkit.errors import InputError, require
+from sepkit.io import plain
+from sepkit.io.chunks import find_samples
+from sepkit.io.parts import wav_follows
+from sepkit.io.timeline import Gap, describe
 from sepkit.recording import Recording
 
-SEEKABLE = {
-    ".wav",
-    ".wave",
-    ".bwf",
-    ".rf64",
-    ".w64",
-    ".aif",
-    ".aiff",
-    ".aifc",
-    ".au",
-    ".snd",
-    ".caf",
-    ".voc",
-    ".sph",
-    ".nist",
-    ".sf",
+SUFFIXES = {
+    f".{suffix}"
+    for kind in (
+        "wav wave bwf rf64 w64 aif aiff aifc au snd caf voc sph nist sf",
+        "flac wv ape tta tak shn dsf dff thd mlp",
+        "mp3 mp2 mpa mpc ogg oga opus spx m4a m4b aac wma mka weba ac3 eac3 ec3 dts ra oma",
+        "amr awb 3ga gsm g722 dss qcp",
+        "mp4 m4v mov mkv webm avi wmv asf 3gp 3g2 ts mts m2ts m2t mpg mpeg vob flv f4v mxf ogv rm rmvb dv wtv",
+    )
+    for suffix in kind.split()
 }
-"""Read by soundfile in any order, if they hold plain samples."""
-CODED = {".flac", ".ogg", ".oga", ".opus", ".mp3"}
-"""Decoded by soundfile, once."""
-CONTAINERS = {
-    ".m4a",
-    ".m4b",
-    ".aac",
-    ".wma",
-    ".mp4",
-    ".m4v",
-    ".mov",
-    ".mkv",
-    ".mka",
-    ".webm",
-    ".avi",
-    ".wmv",
-    ".3gp",
-    ".amr",
-    ".ac3",
-    ".mts",
-}
-"""Decoded by PyAV, once."""
-SUFFIXES = SEEKABLE | CODED | CONTAINERS
-SHORT_DATA = re.compile(r"^ *(data|SSND) *: (?!4294967295|0xFFFFFFFF).*should be", re.MULTILINE | re.IGNORECASE)
-"""How libsndfile logs that a file holds less than its header says."""
-CHUNK = 2**14
+"""Names that promise audio. How a file is read depends on its content."""
+NOT_AUDIO = (
+    rb"PK\x03\x04|\x1f\x8b|7z\xbc\xaf|Rar!|.{257}ustar|%PDF|\xd0\xcf\x11\xe0|SQLite|\x7fELF"
+    rb"|\x89PNG|\xff\xd8\xff|GIF8|II\*\x00|MM\x00\*|\x93NUMPY|.{4}\x00{4}\{|\xff\xfe[\t-~]\x00"
+    rb"|(?!#!AMR)[^\x00-\x08\x0e-\x1a]*\Z"
+)
+"""Archives, documents, images, arrays and text. FFmpeg would be slow to refuse them, or find audio stored inside."""
 LARGEST_WAV = 2**32 - 2**16
 
 
 @dataclass(frozen=True)
 class AudioFile:
-    """An open file: all of one track, and what was odd about it."""
+    """An open file: all of one track, what was odd about it, and every stretch that was lost or filled."""
 
     recording: Recording
     warnings: list[str]
+    gaps: list[Gap]
+
+
+def holds_audio(path: Path) -> bool:
+    """Whether a file in a folder is an input: its name promises audio, or its content has some."""
+    if path.suffix.lower() in SUFFIXES:
+        return True
+    try:
+        if not path.is_file():
+            return False
+        with path.open("rb") as file:
+            head = file.read(4096)
+            if re.match(NOT_AUDIO, head, re.DOTALL):
+                return False
+            if re.match(rb"(RIFF|RIFX|RF64|BW64).{4}WAVE", head, re.DOTALL):
+                return True
+            from sepkit.io.decoding import has_audio_stream  # loads PyAV, which is slow
+
+            return has_audio_stream(file, path.stat().st_size)
+    except OSError:
+        return False
 
 
 @contextmanager
 def open_audio(path: Path, device: torch.device | str = "cpu", track: int = 0) -> Iterator[AudioFile]:
-    """Open a file, choosing the library by its suffix.
+    """Open one track of a file, whatever its name.
 
-    Compressed audio cannot be sought to the sample, so it is first decoded to a temporary file.
+    Plain samples are read where they lie. Compressed audio cannot be sought to the sample, so it is first decoded to
+    a temporary file.
     """
-    suffix, warnings = path.suffix.lower(), list[str]()
-    require(path.stat().st_size, "the file is empty")
+    require(path.is_file(), "is not a regular file" if path.exists() else "there is no such file")
     with ExitStack() as stack:
-        if suffix in CONTAINERS:
-            sound = _spooled(stack, _from_container(path, track, warnings))
-        else:
-            require(track == 0, f"track is {track}, but this kind of file has only track 0")
-            try:
-                sound = stack.enter_context(
-                    soundfile.SoundFile(stack.enter_context(path.open("rb")).fileno(), closefd=False)
-                )
-            except soundfile.LibsndfileError as error:
-                raise InputError(f"cannot be read as audio ({error.error_string.strip()})") from None
-            if suffix in CODED or not sound.subtype.startswith(("PCM", "FLOAT", "DOUBLE", "ULAW", "ALAW")):
-                sound = _spooled(stack, _from_codec(sound, warnings))
-            elif SHORT_DATA.search(sound.extra_info):
-                warnings.append("the file is cut off, or its header is wrong; what it holds was read")
-        require(sound.frames, "the file holds no samples")
+        source = _open_samples(stack, path, track)
+        require(source.length, "the file holds no samples")
         lock = threading.Lock()
 
         def read(start: int, stop: int) -> Tensor:
             with lock:
-                sound.seek(start)
-                samples = torch.from_numpy(sound.read(stop - start, "float32", always_2d=True, fill_value=0))
+                samples = torch.from_numpy(source.read(start, stop))
             if not samples.sum().isfinite():
                 place = start + int((~samples.isfinite()).any(1).int().argmax())
-                raise InputError(f"holds NaN or infinity, first near {place / sound.samplerate:.3f} s")
+                raise InputError(f"holds NaN or infinity, first near {place / source.rate:.3f} s")
             return samples.T.contiguous().to(device)
 
-        yield AudioFile(Recording(sound.samplerate, sound.channels, sound.frames, read), warnings)
+        recording = Recording(source.rate, source.n_channels, source.length, read)
+        yield AudioFile(recording, describe(source.gaps) + source.warnings, source.gaps)
 
 
-def _spooled(stack: ExitStack, chunks: Generator[tuple[np.ndarray, int]]) -> soundfile.SoundFile:
-    stack.callback(chunks.close)
-    spool: IO[bytes] = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-    layout = None
-    for samples, rate in chunks:
-        spool.write(np.ascontiguousarray(samples, "<f4").data)
-        layout = (rate, samples.shape[1])
-    if layout is None:
-        raise InputError("the file holds no samples that can be decoded")
-    spool.flush()
-    spool.seek(0)
-    return stack.enter_context(
-        soundfile.SoundFile(spool.fileno(), "r", *layout, "FLOAT", "LITTLE", "RAW", closefd=False)
-    )
+def _open_samples(stack: ExitStack, path: Path, track: int) -> plain.Samples:
+    file, size = stack.enter_context(path.open("rb")), path.stat().st_size
+    require(size, "the file is empty")
+    extent, sound = find_samples(file, size), plain.open_sound(stack, path, file)
+    joined = extent and wav_follows(file, extent.stop, size)
+    require(track == 0 or not sound, f"track is {track}, but this kind of file has only track 0")
+    if sound and sound.subtype in plain.SAMPLE_BYTES and not joined:
+        return plain.read_in_place(stack, file, sound, extent)
+    from sepkit.io.decoding import decode  # loads PyAV, which is slow, and most files do not need it
 
-
-def _from_codec(sound: soundfile.SoundFile, warnings: list[str]) -> Generator[tuple[np.ndarray, int]]:
-    # soundfile seeks after each read if it can, and every seek makes the MP3 decoder drop samples.
-    count, sound.seekable = 0, lambda: False
+    stop = extent.stop if extent and extent.stated is not None and extent.stated < extent.stop else None
     try:
-        while len(samples := sound.read(CHUNK, "float32", always_2d=True)):
-            count += len(samples)
-            yield samples, sound.samplerate
-    except soundfile.LibsndfileError:
-        count = min(count, sound.frames - sound.samplerate)
-    if count < sound.frames - sound.samplerate // 10:
-        warnings.append("the file is cut off or damaged; it was read as far as it goes")
-
-
-def _from_container(path: Path, track: int, warnings: list[str]) -> Generator[tuple[np.ndarray, int]]:
-    import av  # slow to load, and most files do not need it
-
-    count = 0
-    try:
-        # Given an open file and no protocols, FFmpeg cannot follow a playlist to anything else.
-        with (
-            path.open("rb") as file,
-            av.open(file, "r", options={"protocol_whitelist": "none"}) as container,
-        ):
-            tracks = container.streams.audio
-            require(
-                0 <= track < len(tracks),
-                f"track is {track}, but the file has {len(tracks)} audio tracks, counted from 0",
-            )
-            stream, converter, rate = tracks[track], None, 0
-            origin = (container.start_time or 0) / av.time_base
-            for frame in container.decode(stream):
-                if converter is None:
-                    rate, width, converter = (
-                        frame.rate,
-                        frame.layout.nb_channels,
-                        av.AudioResampler("flt", frame.layout, frame.rate),
-                    )
-                # A late start or a dropout is filled with silence, to keep times on the file's timeline.
-                gap = round(((frame.time or 0) - origin) * rate) - count
-                if 0.05 * rate < gap < 3600 * rate:
-                    yield from (
-                        (np.zeros((min(CHUNK, gap - done), width), "f4"), rate) for done in range(0, gap, CHUNK)
-                    )
-                    count += gap
-                for converted in converter.resample(frame):
-                    count += converted.samples
-                    yield converted.to_ndarray().reshape(-1, width), rate
-            promised = (
-                float(stream.duration * stream.time_base)
-                if stream.duration and stream.time_base
-                else (container.duration or 0) / av.time_base
-            )
-            if rate and count / rate < 0.9 * promised - 0.2:
-                warnings.append(f"the track ends at {count / rate:.1f} s of {promised:.1f} s; what it holds was read")
+        samples = decode(stack, file, size, path.suffix, track, samples_stop=stop)
     except InputError:
-        raise
-    except (av.FFmpegError, ValueError) as error:
-        require(count, f"cannot be read as audio or video ({getattr(error, 'strerror', error)})")
-        warnings.append("the file is cut off or damaged; it was read as far as it goes")
+        if not sound:
+            raise
+        samples = plain.read_through(stack, sound)
+    return plain.with_header_checked(samples, extent)
 
 
 class StemWriter:
