@@ -100,18 +100,15 @@ def _open_samples(stack: ExitStack, path: Path, track: int) -> plain.Samples:
     extent, sound = find_samples(file, size), plain.open_sound(stack, path, file)
     joined = extent and wav_follows(file, extent.stop, size)
     require(track == 0 or not sound, f"track is {track}, but this kind of file has only track 0")
-    if sound and sound.subtype in plain.SAMPLE_BYTES and not joined:
-        return plain.read_in_place(stack, file, sound, extent)
+    stop = extent.stop if extent and extent.stated is not None and extent.stated < extent.stop else None
+    if sound and not joined:
+        if sound.subtype in plain.SAMPLE_BYTES:
+            return plain.read_in_place(stack, file, sound, extent)
+        if stop is None and (samples := plain.read_through(stack, sound)):
+            return plain.with_header_checked(samples, extent)
     from sepkit.io.decoding import decode  # loads PyAV, which is slow, and most files do not need it
 
-    stop = extent.stop if extent and extent.stated is not None and extent.stated < extent.stop else None
-    try:
-        samples = decode(stack, file, size, path.suffix, track, samples_stop=stop)
-    except InputError:
-        if not sound:
-            raise
-        samples = plain.read_through(stack, sound)
-    return plain.with_header_checked(samples, extent)
+    return plain.with_header_checked(decode(stack, file, size, path.suffix, track, samples_stop=stop), extent)
 
 
 class StemWriter:

@@ -33,12 +33,17 @@ def _open(view: Spans, name: str = "", **options: str) -> InputContainer:
 
 def _open_by_content(view: Spans, suffix: str, **options: str) -> InputContainer:
     """The suffix counts only if the content leaves doubt, as that of a headerless format does."""
+    name = f"audio{suffix}"
     with suppress(av.FFmpegError):
         container = _open(view, **options)
-        if container.probe_score >= SURE_SCORE:
+        if container.probe_score >= SURE_SCORE and container.format.name != "aac":
             return container
+        if container.format.name == "aac":
+            # Its parser numbers the bytes anew, which hides those that the demuxer skipped.
+            options["fflags"] = "+noparse"
+        name = "" if container.probe_score >= SURE_SCORE else name
         container.close()
-    return _open(view, f"audio{suffix}", **options)
+    return _open(view, name, **options)
 
 
 def has_audio_stream(file: BinaryIO, size: int) -> bool:

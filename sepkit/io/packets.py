@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import cast
 
 import av
 from av.container import InputContainer
@@ -26,12 +26,14 @@ BARE_FORMATS = {"mp3", "aac", "loas", "ac3", "eac3", "dts"}
 """Frames that each open with a sync byte, and have no timestamps: only the bytes tell how much is lost."""
 CHECKSUMMED = {"flac", "wavpack", "tta", "ac3", "eac3"}
 """Decoders that pass on noise or repeat a frame, unless they are told to check."""
+SIZE_FIELDS = {"mp2": slice(1, 3), "mp3": slice(1, 3), "ac3": slice(4, 5), "eac3": slice(2, 4)}
+"""The header bytes that fix a frame's size, for the decoders that take part of a frame without complaint."""
 OPUS_RATES = (8000, 12_000, 16_000, 24_000, 48_000)
 MOST_RETRIES = 100
 """Errors in a row after which a demuxer is taken to be stuck."""
 TRAILER_BYTES = 2**14
 """So much that is not audio may end a bare stream, as lyrics or padding."""
-SLACK_S, SHARED_SLACK_S = 0.1, 1.0
+SLACK_S, SHARED_SLACK_S = 0.07, 1.0
 """How far a healthy track may fall short of its own stated length, and of one stated for all tracks."""
 
 
@@ -52,12 +54,16 @@ class TrackReader:
         codec, header = self.stream.codec_context, self.stream.codec_context.extradata or b""
         if codec.name in CHECKSUMMED:
             codec.options = {"err_detect": "crccheck+explode"}
-        self.skipped_s, spool.highest_rate = 0.0, None
+        self.codec, self.skipped_s, spool.highest_rate = codec, 0.0, None
         if self.kind == "ogg" and header.startswith(b"OpusHead"):
             # Opus always decodes at 48 kHz. The header keeps the rate at which it was recorded.
             recorded = int.from_bytes(header[12:16], "little") or OPUS_RATES[-1]
             spool.highest_rate = next((rate for rate in OPUS_RATES if rate >= recorded), None)
             self.skipped_s = int.from_bytes(header[10:12], "little") / OPUS_RATES[-1]
+            if "libopus" in av.codecs_available:  # FFmpeg's own decoder is early on speech in several channels
+                self.codec = cast(av.AudioCodecContext, av.CodecContext.create("libopus", "r"))
+                self.codec.extradata, self.codec.layout = header, codec.layout
+                self.codec.pkt_timebase, self.codec.options = codec.pkt_timebase, {"request_sample_fmt": "flt"}
 
     def read(self) -> tuple[list[Gap], list[float], float]:
         """Returns the gaps, the places where the clock was not believed, and its drift."""
@@ -76,6 +82,7 @@ class TrackReader:
     def _packets(self) -> Iterator[av.Packet]:
         """The track's packets, carrying on after an error wherever the demuxer can."""
         errors, index = 0, self.stream.index
+        sizing, sizes, short = SIZE_FIELDS.get(self.codec.codec.canonical_name), dict[bytes, int](), False
         while errors < MOST_RETRIES:
             try:
                 for packet in self.container.demux():
@@ -83,6 +90,9 @@ class TrackReader:
                         continue
                     errors = 0
                     if packet.stream_index == index:
+                        if sizing:
+                            size = packet.size
+                            short = size < sizes.setdefault(bytes(memoryview(packet)[sizing]), size)
                         yield packet
                     elif packet.pts is not None:
                         end_s = float((packet.pts + (packet.duration or 0)) * packet.time_base)
@@ -90,11 +100,11 @@ class TrackReader:
                 break
             except av.FFmpegError:
                 errors += 1
-        self.cut |= errors > 0
+        self.cut |= errors > 0 or (short and self.kind in {*BARE_FORMATS, "mpeg"})
 
-    def _decode(self, packet: Any) -> list[av.AudioFrame] | None:
+    def _decode(self, packet: av.Packet | None) -> list[av.AudioFrame] | None:
         try:
-            return self.stream.codec_context.decode(packet)
+            return self.codec.decode(packet)
         except av.FFmpegError:
             return None
 
@@ -102,7 +112,7 @@ class TrackReader:
         self.failed[self.spool.seconds] = self.failed.get(self.spool.seconds, 0) + amount
 
     def _read_stamped(self) -> None:
-        spool, paged, page, packet = self.spool, self.kind == "ogg", None, None
+        spool, paged, page = self.spool, self.kind == "ogg", None
         for packet in self._packets():
             at_s = spool.seconds
             if (frames := self._decode(packet)) is None:
@@ -114,9 +124,17 @@ class TrackReader:
                 page, self.page_s = packet.pos, at_s
         for frame in self._decode(None) or ():
             self._add(frame, spool.seconds)
-        if self.part.lost_end and self.stamps and self.stream.duration:
-            offset_s = self.stamps[-1].offset_s
-            lost_s = self.stream.duration * self.tick - self.skipped_s - spool.seconds - offset_s
+        if paged and self.stamps and self.stream.duration:
+            self._meet_last_page(self.stream.duration * self.tick - self.skipped_s)
+
+    def _meet_last_page(self, end_s: float) -> None:
+        """FFmpeg ignores an Ogg's last timestamp if the page before is lost, or if there is none before."""
+        spool, offset_s = self.spool, self.stamps[-1].offset_s
+        spool.flush()
+        lost_s = end_s - spool.seconds - offset_s
+        if self.page_s == self.start_s and -LEAP_S < lost_s < 0:
+            spool.shorten(-lost_s)
+        elif self.part.lost_end:
             # The last frame's padding was not trimmed either, and hides part of the loss.
             lost_s = math.ceil(lost_s / self.frame_s - 1e-6) * self.frame_s
             self.stamps.append(Stamp(spool.seconds, offset_s + lost_s, self.page_s))
@@ -205,7 +223,10 @@ class TrackReader:
         held_s = self.spool.seconds - self.start_s + filled_s
         end_s = held_s + (self.stream.start_time or 0) * self.tick
         if self.stamps:
-            end_s = max(self.spool.seconds + stamp.offset_s for stamp in (self.stamps[0], self.stamps[-1]))
+            # The header's length may have been taken from a wrong timestamp, so those count as well.
+            stops = [*(stamp.at_s for stamp in self.stamps[1:]), self.spool.seconds]
+            reached_s = max(stop_s + stamp.offset_s for stamp, stop_s in zip(self.stamps, stops, strict=True))
+            end_s = max(reached_s, self.spool.seconds + self.stamps[0].offset_s)
         slack_s = SLACK_S + self.frame_s
         if not self._own_length_s() and not self.alone:
             end_s, slack_s = max(end_s, self.others_end_s), SHARED_SLACK_S

@@ -26,6 +26,9 @@ ID3 = rb"ID3[\x02-\x04]\x00.[\x00-\x7f]{4}(?:[A-Z][A-Z0-9]{2}|\x00{3})"
 MP3_SUMMARY = rb"\xff[\xe2\xe3\xf2\xf3\xfa\xfb].{4}(?:\x00{7}|\x00{15}|\x00{30})(?:Xing|Info|VBRI)"
 """The frame in which an encoder records the length and delay of the frames after it."""
 ASF_PROPERTIES = bytes.fromhex("a1dcab8c47a9cf118ee4")
+MATROSKA_CLUSTER = rb"\x1f\x43\xb6\x75"
+MATROSKA_ELEMENTS = MATROSKA_CLUSTER + rb"|\x1a\x45\xdf\xa3|\x18\x53\x80\x67|\x1c\x53\xbb\x6b|[\xa0\xa3\xe7]"
+"""A cluster, the header, the segment, the index; and a cluster's blocks and timestamp."""
 TRANSPORT_PACKETS = ((188, 0), (192, 4), (204, 0))
 """Each size of MPEG-TS packet, and where its sync byte lies."""
 REVERSED_BITS = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
@@ -54,8 +57,8 @@ def split(file: BinaryIO, size: int) -> list[Part]:
     head = peek(file, start, 64)
     if head.startswith(b"OggS"):
         return list(_ogg_links(file, start, size)) or [Part([(0, size)])]
-    if re.match(rb"\x00*\xff[\xe2-\xe7\xf2-\xf7\xfa-\xff]", head):
-        return list(_mp3_parts(file, start, size))
+    if re.match(rb"\x00*\xff[\xe2-\xe7\xf0-\xff]", head):
+        return list(_mpeg_parts(file, start, size))
     opening = next((opening for opening in OPENINGS if re.match(opening, head, re.DOTALL)), None)
     later = search(file, opening, start + 1, size) if opening else ()
     return [_inspected(file, *span) for span in pairwise([start if opening else 0, *later, size])]
@@ -98,8 +101,8 @@ def _before_tags(file: BinaryIO, start: int, stop: int) -> int:
     return max(start, stop)
 
 
-def _mp3_parts(file: BinaryIO, start: int, size: int) -> Iterator[Part]:
-    """Tags are left out, since a decoder takes them for damage. Only a summary frame starts a new recording."""
+def _mpeg_parts(file: BinaryIO, start: int, size: int) -> Iterator[Part]:
+    """MP3 or bare AAC without its tags, which would pass for damage. Only a summary frame starts a new recording."""
     summaries = set(search(file, MP3_SUMMARY, start, size))
     spans: list[Span] = []
     for place in sorted({*summaries, *search(file, ID3, start, size), size}):
@@ -117,8 +120,9 @@ def _matroska_is_cut(file: BinaryIO, place: int, stop: int) -> bool:
     while place < stop:
         header = peek(file, place, 12).ljust(12, b"\x80")
         name_size = 9 - header[0].bit_length()
-        if name_size > 4 or not header[name_size]:
-            return False
+        if not re.match(MATROSKA_ELEMENTS, header) or not header[name_size]:
+            place = next(search(file, MATROSKA_CLUSTER, place + 1, stop), stop)
+            continue
         number_size = 9 - header[name_size].bit_length()
         unknown = 2 ** (7 * number_size) - 1
         count = int.from_bytes(header[name_size : name_size + number_size], "big") & unknown

@@ -1,4 +1,4 @@
-"""Read uncompressed samples where they lie, through libsndfile."""
+"""Read WAV and its relatives through libsndfile: plain samples where they lie, with no copy."""
 
 import re
 import tempfile
@@ -65,11 +65,18 @@ def read_in_place(stack: ExitStack, file: BinaryIO, sound: soundfile.SoundFile, 
     return with_header_checked(samples, extent)
 
 
-def read_through(stack: ExitStack, sound: soundfile.SoundFile) -> Samples:
-    """Decode to a temporary file, for the codecs that only libsndfile knows. Few of them can seek."""
-    spool = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-    while len(block := sound.read(BLOCK, "float32")):
-        spool.write(block.data)
+def read_through(stack: ExitStack, sound: soundfile.SoundFile) -> Samples | None:
+    """Decode ADPCM and its like to a temporary file, since FFmpeg turns several of them to noise. None on failure."""
+    if sound.subtype.startswith(("MPEG", "VORBIS", "OPUS")):
+        return None
+    spool, count = stack.enter_context(tempfile.TemporaryFile()), 0  # noqa: SIM115
+    sound.seekable = lambda: False  # or soundfile seeks after each read, which few of these codecs can
+    with suppress(soundfile.LibsndfileError):
+        while count < sound.frames and len(block := sound.read(BLOCK, "float32")):
+            spool.write(block.data)
+            count += len(block)
+    if not count or count < sound.frames:
+        return None
     spool.seek(0)
     layout = (sound.samplerate, sound.channels, "FLOAT", "CPU", "RAW")
     return _samples_of(stack.enter_context(soundfile.SoundFile(spool, "r", *layout)))

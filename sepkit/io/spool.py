@@ -74,6 +74,13 @@ class Spool:
             self._kind, self.seconds = None, self.stretches[-1].stop_s
         self.file.flush()
 
+    def shorten(self, seconds: float) -> None:
+        """Take back the end of the stretch that was just flushed."""
+        stretch = self.stretches[-1]
+        stretch.length = max(0, stretch.length - round(seconds * stretch.format.rate))
+        self.file.seek(stretch.place + 4 * stretch.length * len(stretch.format.channels))
+        self.seconds = stretch.stop_s
+
     def _write(self, batch: av.AudioFrame | None) -> None:
         stretch = self.stretches[-1]
         for frame in self._converter.resample(batch):

@@ -13,10 +13,10 @@ JITTER_WINDOW_S = 1.0
 """A dropout puts every timestamp for this long after it later than every one for this long before."""
 LEAP_S = 0.25
 """A step too large to be jitter."""
-LONGEST_STRAY_S = 60.0
-"""One wrong timestamp moves at most a Matroska cluster, which is shorter than this."""
-CONFIRMING_S = 0.5
-"""The audio that one timestamp may stand for. A leap with less on one side has no second witness."""
+SMALLEST_STRAY_S, LONGEST_STRAY_S = 0.03, 60.0
+"""One wrong timestamp moves at most a Matroska cluster, which is shorter than the second."""
+CONFIRMING_S, UNCONFIRMED_LEAP_S = 0.5, 10.0
+"""One timestamp may stand for the first of these. With less audio on one side, no leap past the second is believed."""
 NOTABLE_DRIFT_S = 0.05
 LONGEST_FILL_S = 3600.0
 FREE_FILL_S, FILL_PER_SECOND = 600.0, 10.0
@@ -82,11 +82,9 @@ def dropouts(stamps: Sequence[Stamp], end_s: float, promised_s: float | None) ->
     for previous, k, following in zip([0, *edges], edges, [*edges[1:], len(stamps)], strict=False):
         stamp, step = stamps[k], median(after(k, following)) - median(before(k, previous))
         drift -= step
-        if promised_s is None:
-            doubtful = min(stamp.at_s - times[0], end_s - stamp.at_s) < CONFIRMING_S
-        else:
-            doubtful = end_s + stamp.offset_s - promised_s > max(LEAP_S, 0.9 * step)
-        if step < 0 or (step > LEAP_S and doubtful):
+        unconfirmed = step > UNCONFIRMED_LEAP_S and min(stamp.at_s - times[0], end_s - stamp.origin_s) < CONFIRMING_S
+        past_the_end = promised_s is not None and step > LEAP_S and end_s + stamp.offset_s - promised_s > 0.9 * step
+        if step < 0 or unconfirmed or past_the_end:
             ignored.append(stamp.at_s)
         else:
             gaps.append(Gap(stamp.origin_s, _in_whole_frames(step, stamp.frame_s), DROPOUT))
@@ -99,18 +97,20 @@ def _in_whole_frames(seconds: float, frame_s: float) -> float:
 
 
 def _without_strays(stamps: Sequence[Stamp]) -> tuple[list[Stamp], list[float]]:
-    """Drop each leap of the clock that is soon taken back."""
+    """Drop each leap of the clock that is soon taken back at one step, as drift would not."""
     kept, strays, k = list(stamps[:1]), list[float](), 1
     while k < len(stamps):
         leap, back = abs(stamps[k].offset_s - kept[-1].offset_s), None
-        if leap > LEAP_S:
+        if leap > SMALLEST_STRAY_S:
             reach = bisect_right(stamps, stamps[k].at_s + LONGEST_STRAY_S, key=lambda stamp: stamp.at_s)
-            back = next((j for j in range(k, reach) if abs(stamps[j].offset_s - kept[-1].offset_s) < leap / 4), None)
+            away = (abs(stamps[j].offset_s - kept[-1].offset_s) for j in range(k, reach))
+            returns = (j for j, (was, now) in enumerate(pairwise(away), k + 1) if was > leap / 2 and now < leap / 4)
+            back = next(returns, None)
         if back is None:
             kept.append(stamps[k])
             k += 1
         else:
-            strays.append(stamps[k].at_s)
+            strays += [stamps[k].at_s] * (leap > LEAP_S)
             k = back
     return kept, strays
 
