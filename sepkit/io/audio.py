@@ -60,7 +60,7 @@ def holds_audio(path: Path) -> bool:
             head = file.read(4096)
             if re.match(NOT_AUDIO, head, re.DOTALL):
                 return False
-            if re.match(rb"(RIFF|RIFX|RF64|BW64).{4}WAVE", head, re.DOTALL):
+            if re.match(rb"(RIFF|RIFX|RF64|BW64).{4}WAVE|FORM.{4}AIF[FC]|riff.{20}wave", head, re.DOTALL):
                 return True
             from sepkit.io.decoding import has_audio_stream  # loads PyAV, which is slow
 

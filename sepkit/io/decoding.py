@@ -51,7 +51,8 @@ def has_audio_stream(file: BinaryIO, size: int) -> bool:
         if container.probe_score > SURE_SCORE + 1:
             return bool(container.streams.audio)
         # A few sync words in a row are all that a bare stream shows, so it has to decode as well.
-        if container.probe_score >= SURE_SCORE and container.streams.audio:
+        # A program stream with few packets scores low, though its start codes leave no doubt.
+        if (container.probe_score >= SURE_SCORE or container.format.name == "mpeg") and container.streams.audio:
             return bool(list(islice(container.decode(audio=0), PROBED_PACKETS)))
     return False
 

@@ -48,7 +48,8 @@ class TrackReader:
         self.stamps: list[Stamp] = []
         self.failed: dict[float, float] = {}
         """For each place, the seconds that could not be decoded there; in a bare stream, the bytes."""
-        self.frame_s = self.others_end_s = 0.0
+        self.other_ends_s: dict[int, float] = {}
+        self.frame_s = 0.0
         self.n_bytes = self.n_frames = 0
         self.cut = part.cut
         codec, header = self.stream.codec_context, self.stream.codec_context.extradata or b""
@@ -60,7 +61,8 @@ class TrackReader:
             recorded = int.from_bytes(header[12:16], "little") or OPUS_RATES[-1]
             spool.highest_rate = next((rate for rate in OPUS_RATES if rate >= recorded), None)
             self.skipped_s = int.from_bytes(header[10:12], "little") / OPUS_RATES[-1]
-            if "libopus" in av.codecs_available:  # FFmpeg's own decoder is early on speech in several channels
+            # FFmpeg's own decoder drops the first samples of speech in surround.
+            if codec.channels > 2 and "libopus" in av.codecs_available:
                 self.codec = cast(av.AudioCodecContext, av.CodecContext.create("libopus", "r"))
                 self.codec.extradata, self.codec.layout = header, codec.layout
                 self.codec.pkt_timebase, self.codec.options = codec.pkt_timebase, {"request_sample_fmt": "flt"}
@@ -72,7 +74,7 @@ class TrackReader:
         end_s, promised_s = self.spool.seconds, self._promised_s()
         if end_s == self.start_s:
             return [Gap(end_s, 0.0, UNDECODABLE)], [], 0.0
-        gaps, ignored, drift = dropouts(self.stamps, end_s, promised_s)
+        gaps, ignored, drift = dropouts(self.stamps, end_s, promised_s, checksummed=self.kind == "ogg")
         gaps = self._with_failures(gaps + self._lead())
         missing_s = self._missing_s(promised_s, sum(gap.duration_s for gap in gaps))
         if self.cut or missing_s:
@@ -95,8 +97,8 @@ class TrackReader:
                             short = size < sizes.setdefault(bytes(memoryview(packet)[sizing]), size)
                         yield packet
                     elif packet.pts is not None:
-                        end_s = float((packet.pts + (packet.duration or 0)) * packet.time_base)
-                        self.others_end_s = max(self.others_end_s, end_s)
+                        end = packet.pts + (packet.duration or 0)
+                        self.other_ends_s[packet.stream_index] = float(end * packet.time_base)
                 break
             except av.FFmpegError:
                 errors += 1
@@ -229,5 +231,5 @@ class TrackReader:
             end_s = max(reached_s, self.spool.seconds + self.stamps[0].offset_s)
         slack_s = SLACK_S + self.frame_s
         if not self._own_length_s() and not self.alone:
-            end_s, slack_s = max(end_s, self.others_end_s), SHARED_SLACK_S
+            end_s, slack_s = max([end_s, *self.other_ends_s.values()]), SHARED_SLACK_S
         return promised_s - end_s if promised_s - end_s > (0 if self.cut else slack_s) else 0.0

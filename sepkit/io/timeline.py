@@ -55,12 +55,15 @@ class Stamp(NamedTuple):
     frame_s: float = 0.0
 
 
-def dropouts(stamps: Sequence[Stamp], end_s: float, promised_s: float | None) -> tuple[list[Gap], list[float], float]:
+def dropouts(
+    stamps: Sequence[Stamp], end_s: float, promised_s: float | None, *, checksummed: bool
+) -> tuple[list[Gap], list[float], float]:
     """Find the steps of the clock that last.
 
     Args:
         end_s: Where the decoded audio ends.
         promised_s: Where the header says that the file's clock ends.
+        checksummed: No timestamp can have been damaged, so one is witness enough.
 
     Returns:
         The dropouts and the places where the clock was not believed, both in decoded time; and the clock's drift.
@@ -84,7 +87,7 @@ def dropouts(stamps: Sequence[Stamp], end_s: float, promised_s: float | None) ->
         drift -= step
         unconfirmed = step > UNCONFIRMED_LEAP_S and min(stamp.at_s - times[0], end_s - stamp.origin_s) < CONFIRMING_S
         past_the_end = promised_s is not None and step > LEAP_S and end_s + stamp.offset_s - promised_s > 0.9 * step
-        if step < 0 or unconfirmed or past_the_end:
+        if step < 0 or (unconfirmed and not checksummed) or past_the_end:
             ignored.append(stamp.at_s)
         else:
             gaps.append(Gap(stamp.origin_s, _in_whole_frames(step, stamp.frame_s), DROPOUT))

@@ -161,8 +161,8 @@ def test_short_files_in_rare_codecs_agree_with_libsndfile(read, kind, subtype):
 
 
 def test_opus_keeps_the_rate_it_was_recorded_at(read):
-    samples, file = read(saved("OGG", "OPUS", SOUND[:60_003:3], 16_000))
-    assert file.recording.rate == 16_000 and snr(SOUND[:60_003:3], samples) > 15
+    samples, file = read(content := saved("OGG", "OPUS", SOUND[:60_003:3], 16_000))
+    assert file.recording.rate == 16_000 and snr(soundfile.read(io.BytesIO(content))[0], samples) > 25
 
 
 @pytest.mark.parametrize("name", EXACT_FORMATS)
@@ -369,7 +369,7 @@ def test_audio_is_told_from_other_files_by_content(tmp_path, capfd):
     Image.new("RGB", (32, 32)).save(image := io.BytesIO(), "BMP")
     others = [b"", b"a,b\n1,2\n" * 999, b"%PDF-1.4\n\0", archive.getvalue(), image.getvalue(), save({"a": SOUND})]
     others += [np.random.default_rng(0).bytes(300_000), bytes(9999), SOUND.tobytes()]
-    audio = [make() for make in (*DAMAGEABLE.values(), EXACT_FORMATS["wav"])]
+    audio = [make() for make in (*DAMAGEABLE.values(), CUTTABLE["wav"], CUTTABLE["mpg"])]
     for content in others + audio:
         (tmp_path / "a.bin").write_bytes(content)
         assert holds_audio(tmp_path / "a.bin") == (content in audio)
