@@ -206,8 +206,9 @@ class TrackReader:
         ]
 
     def _own_length_s(self) -> float:
-        """ASF gives each track the length of the longest."""
-        return 0.0 if self.kind == "asf" else (self.stream.duration or 0) * self.tick
+        """ASF gives each track the length of the longest. AVI counts a track's ticks as its frames."""
+        ticks = {"asf": 0, "avi": self.stream.frames}.get(self.kind, self.stream.duration)
+        return (ticks or 0) * self.tick
 
     def _promised_s(self) -> float | None:
         """Where the header says that the clock ends. None if FFmpeg only guessed, or read it off the timestamps."""
@@ -229,7 +230,7 @@ class TrackReader:
             stops = [*(stamp.at_s for stamp in self.stamps[1:]), self.spool.seconds]
             reached_s = max(stop_s + stamp.offset_s for stamp, stop_s in zip(self.stamps, stops, strict=True))
             end_s = max(reached_s, self.spool.seconds + self.stamps[0].offset_s)
-        slack_s = SLACK_S + self.frame_s
+        slack_s = SLACK_S + max(self.frame_s, 2 * self.tick)  # a coarse clock rounds both ends
         if not self._own_length_s() and not self.alone:
             end_s, slack_s = max([end_s, *self.other_ends_s.values()]), SHARED_SLACK_S
         return promised_s - end_s if promised_s - end_s > (0 if self.cut else slack_s) else 0.0

@@ -277,6 +277,7 @@ CUTTABLE = {
     "webm": lambda: coded("webm", "libopus"),
     "live webm": lambda: coded("webm", "libopus", piped=True),
     "streamed mp3": lambda: coded("mp3", "libmp3lame", piped=True),
+    "avi": lambda: coded("avi", "mp2"),
     "mpg": lambda: coded("mpeg", "mp2"),
 }
 
