@@ -12,7 +12,8 @@ hydra:
   job:
     name: separate
   callbacks:
-    ranking:
+    sweep:
+      check: sepkit.cli.separate.check
       highest_first: true
   help:
     template: |

@@ -11,7 +11,8 @@ hydra:
   job:
     name: train
   callbacks:
-    ranking:
+    sweep:
+      check: sepkit.cli.train.check
       highest_first: false
   help:
     template: |

@@ -4,5 +4,5 @@ from sepkit.api import Result, separate, train
 from sepkit.dictionaries.source_model import SourceModel
 from sepkit.errors import InputError
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["InputError", "Result", "SourceModel", "separate", "train"]

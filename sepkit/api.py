@@ -12,13 +12,16 @@ from torch import Tensor
 
 from sepkit.dictionaries.library import Library, Training, utterances_of
 from sepkit.dictionaries.source_model import SourceModel
-from sepkit.errors import require
+from sepkit.errors import require, require_seed
+from sepkit.kernels import real_tensor
+from sepkit.machine import choose_device
 from sepkit.methods import Separator
 from sepkit.pulses import examples
 from sepkit.pulses.events import Events
 from sepkit.recording import Recording
-from sepkit.streaming import all_events, stream
-from sepkit.task import Task, checked_mixing, checked_spans, choose_device, choose_method, choose_solver
+from sepkit.solvers.arguments import without_autocast
+from sepkit.streaming import Totals, stream
+from sepkit.task import Task, check_layout, checked_mixing, checked_spans, choose_method, choose_solver
 
 Audio = np.ndarray | Tensor
 
@@ -39,16 +42,15 @@ class Result:
     warnings: list[str]
 
 
-def channels(audio: Audio, name: str, device: torch.device | None = None) -> Tensor:
-    """Check audio, and return it as (n_channels, length) float32."""
-    samples = audio.detach() if isinstance(audio, Tensor) else torch.from_numpy(np.array(audio, order="C"))
-    require(
-        samples.ndim in (1, 2) and not samples.is_complex(),
-        f"{name} must be real, and (length,) or (n_channels, length)",
-    )
-    samples = torch.atleast_2d(samples).to(device or samples.device, torch.float32)
+def _recording(audio: Audio, rate: int, name: str, device: torch.device | None = None) -> Recording:
+    """Checked audio, as float32."""
+    samples = real_tensor(audio, name).detach()
+    require(samples.ndim in (1, 2), f"{name} must be (length,) or (n_channels, length)")
+    samples = torch.atleast_2d(samples)
+    check_layout(name, rate, len(samples))
+    samples = samples.to(device or samples.device, torch.float32)
     require(samples.isfinite().all(), f"{name} contains NaN or infinity")
-    return samples
+    return Recording.of(samples, int(rate))
 
 
 def _device(name: str | torch.device | None, audio: Audio) -> torch.device:
@@ -65,6 +67,7 @@ def _named(values: Any, prefix: str) -> dict[str, Any]:
 
 
 @torch.no_grad()
+@without_autocast
 def separate(
     audio: Audio,
     sample_rate: int,
@@ -97,11 +100,10 @@ def separate(
         device: Where to compute. By default a tensor's own device, and for NumPy, CUDA when present.
         seed: Of the dictionary learners.
     """
-    require(sample_rate == int(sample_rate) > 0, f"sample_rate is {sample_rate}, but must be a positive whole number")
-    recording = Recording.of(channels(audio, "audio", _device(device, audio)), int(sample_rate))
+    recording = _recording(audio, sample_rate, "audio", _device(device, audio))
     models = {name: _model(model) for name, model in _named(dictionaries, "source").items()}
     if isinstance(method, str):
-        method = choose_method(method, many_sources=bool(models or mixing is not None or n_sources))()
+        method = choose_method(method, many_sources=bool(models) or mixing is not None or n_sources is not None)()
     known = [known] if _with_rate(known) else known
     readings = tuple(
         x for name, example in _named(known, "known").items() for x in _readings(name, example, recording.rate)
@@ -110,15 +112,16 @@ def separate(
     fitted = Task(method, readings, checked_spans(known_span), models, matrix, n_sources, denoise, solver, seed).fit(
         recording
     )
-    pieces = [(piece.parts.stems, piece.parts.events) for piece in stream(fitted, recording)]
+    pieces, totals = [], Totals()
+    for piece in stream(fitted, recording):
+        pieces.append(piece.parts.stems)
+        totals.add(piece.parts)
     stems = {}
-    for name in pieces[0][0]:
-        stem = torch.cat([own[name] for own, _ in pieces], -1)
+    for name in pieces[0]:
+        stem = torch.cat([own[name] for own in pieces], -1)
         stem = stem[0] if np.ndim(audio) == 1 or name in fitted.notes.details.get("sources", ()) else stem
         stems[name] = _like(stem, audio)
-    return Result(
-        stems, all_events([x for _, x in pieces if x is not None]), fitted.notes.details, fitted.notes.warnings
-    )
+    return Result(stems, totals.events, fitted.notes.details, fitted.notes.warnings + totals.warnings)
 
 
 def _like(stem: Tensor, audio: Audio) -> Audio:
@@ -137,7 +140,9 @@ def _readings(name: str, example: Any, rate: int) -> list[examples.Reading]:
 
         return read_examples(Path(example), name)
     samples, rate = example if _with_rate(example) else (example, rate)
-    return [examples.read(name, channels(samples, f"the example {name}"), int(rate), f"the example {name}")]
+    heard = _recording(samples, rate, origin := f"the example {name}")
+    require(heard.n_channels <= heard.length, f"{origin} has more channels than samples (is time last?)")
+    return [examples.read(name, heard.read(0, heard.length), heard.rate, origin)]
 
 
 def _model(model: SourceModel | str | os.PathLike[str]) -> SourceModel:
@@ -146,6 +151,7 @@ def _model(model: SourceModel | str | os.PathLike[str]) -> SourceModel:
     return model if isinstance(model, SourceModel) else load_model(Path(model))
 
 
+@without_autocast
 def train(
     audio: Audio | Iterable[Audio],
     sample_rate: int,
@@ -157,8 +163,8 @@ def train(
 ) -> SourceModel:
     """Learn one source's dictionaries from one or several arrays of it. `settings` are those of `Training`."""
     clips = [audio] if isinstance(audio, np.ndarray | Tensor) else list(audio)
-    recordings = [Recording.of(channels(clip, "audio", _device(device, clip)), sample_rate) for clip in clips]
-    library = Library.of(*utterances_of(recordings), Training(**settings), seed)
+    recordings = [_recording(clip, sample_rate, "audio", _device(device, clip)) for clip in clips]
+    library = Library.of(*utterances_of(recordings), Training(**settings), require_seed(seed))
     state = library.first_state()
     for _ in library.learn(state, choose_solver(solver)):
         pass

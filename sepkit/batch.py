@@ -1,24 +1,21 @@
 """Many files, on many cores, GPUs or machines. Every route runs `separate_group` on the same groups."""
 
 import logging
-import multiprocessing
-import os
-import signal
-import threading
+import re
 from collections.abc import Iterator
-from concurrent.futures import Executor, Future, ProcessPoolExecutor, as_completed
-from contextlib import ExitStack, contextmanager
+from concurrent.futures import CancelledError, Executor, Future
+from contextlib import ExitStack
 from functools import partial
+from queue import SimpleQueue
 
-import psutil
 import torch
 
+from sepkit import machine, workers
 from sepkit.convoy import in_convoy
 from sepkit.errors import InputError
 from sepkit.io.files import about
 from sepkit.io.results import claimed
 from sepkit.job import Item, Job, Outcome, separate_file
-from sepkit.task import choose_device
 
 log = logging.getLogger(__name__)
 
@@ -28,11 +25,17 @@ SHORT_FILE = 2**21
 MEMORY_PER_FILE = 2**28
 MEMORY_PER_WORKER = 2**31
 MOST_SHRINK = 16
-_own_gpu = 0
+SHRINK_AFTER_KILL = 4
+OUT_OF_MEMORY = re.compile(
+    r"can(no|')t allocate memory|not enough memory|out of memory|bad.alloc|paging file is too small"
+    r"|CU\w+_ALLOC_FAILED|CUBLAS_STATUS_NOT_INITIALIZED|CU(FFT|SOLVER_STATUS)_INTERNAL_ERROR",
+    re.IGNORECASE,
+)
+"""How the allocators and the libraries under torch say it."""
 
 
 def _out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or bool(OUT_OF_MEMORY.search(str(error)))
 
 
 def _failed(item: Item, error: BaseException) -> Outcome:
@@ -60,16 +63,16 @@ def _alone(job: Job, item: Item, device: torch.device, shrink: int = 1) -> Outco
             if not _out_of_memory(error) or shrink >= MOST_SHRINK:
                 return _failed(item, error)
         shrink *= 2
+        torch.cuda.empty_cache()  # cuBLAS and cuFFT cannot draw on what torch has cached
 
 
-def separate_group(job: Job, items: list[Item], device_name: str) -> list[Outcome]:
+def separate_group(job: Job, items: list[Item], device_name: str, shrink: int = 1) -> list[Outcome]:
     """Separate a few files side by side, so that their frames share batches and their I/O overlaps."""
-    device = choose_device(device_name)
-    device = torch.device("cuda", _own_gpu) if device.type == "cuda" and device.index is None else device
+    device = workers.own_device(device_name)
     outcomes, ours = [], []
     with ExitStack() as claims:
         # Claiming in one order keeps two runs from each waiting for the other.
-        for item in sorted(items, key=lambda item: item.folder):
+        for item in sorted(items, key=lambda item: item.folder.resolve()):
             try:
                 with about(item.folder):
                     claims.enter_context(claimed(item.folder))
@@ -77,13 +80,13 @@ def separate_group(job: Job, items: list[Item], device_name: str) -> list[Outcom
             except InputError as error:
                 outcomes.append(_failed(item, error))
         if len(ours) == 1:
-            return [*outcomes, _alone(job, ours[0], device)]
+            return [*outcomes, _alone(job, ours[0], device, shrink)]
         for item, future in zip(ours, in_convoy([partial(_attempt, job, item, device) for item in ours]), strict=True):
             # A shared call's failure, such as running out of memory, may be another file's doing.
             cause = future.exception()
             outcomes.append(
                 _failed(item, cause)
-                if isinstance(cause, InputError)
+                if isinstance(cause, InputError) and not _out_of_memory(cause)
                 else _alone(job, item, device)
                 if cause
                 else future.result()
@@ -91,98 +94,69 @@ def separate_group(job: Job, items: list[Item], device_name: str) -> list[Outcom
     return outcomes
 
 
-def groups_of(items: list[Item], device: torch.device, workers: int) -> list[list[Item]]:
+def groups_of(items: list[Item], device: torch.device, n_workers: int) -> list[list[Item]]:
     """Long files alone, and first; short ones in groups that fit a worker's share of the free memory."""
     free = (
         torch.cuda.mem_get_info(device.index or 0)[0] // 2
         if device.type == "cuda"
-        else psutil.virtual_memory().available // workers
+        else machine.free_memory() // n_workers
     )
     sizes = {item: item.path.stat().st_size if item.path.exists() else 0 for item in items}
     short = [item for item in items if sizes[item] <= SHORT_FILE]
-    size = max(1, min(MOST_IN_GROUP[device.type], free // MEMORY_PER_FILE, len(short) // workers))
+    size = max(1, min(MOST_IN_GROUP[device.type], free // MEMORY_PER_FILE, len(short) // n_workers))
     long = sorted((item for item in items if sizes[item] > SHORT_FILE), key=lambda item: -sizes[item])
     return [[item] for item in long] + [short[first : first + size] for first in range(0, len(short), size)]
 
 
-def _start_worker(threads: int, gpus: "multiprocessing.SimpleQueue[int]") -> None:
-    global _own_gpu
-    _own_gpu = gpus.get()
-    torch.set_num_threads(threads)
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-
-    def end_with_parent() -> None:
-        if parent := multiprocessing.parent_process():
-            parent.join()
-        os._exit(1)
-
-    threading.Thread(target=end_with_parent, daemon=True).start()
-
-
-@contextmanager
-def _processes(workers: int, n_gpus: int) -> Iterator[Executor]:
-    context = multiprocessing.get_context("spawn")
-    gpus, others = context.SimpleQueue(), set(multiprocessing.active_children())
-    for worker in range(workers):
-        gpus.put(worker % n_gpus)
-    pool = ProcessPoolExecutor(workers, context, _start_worker, (max(1, torch.get_num_threads() // workers), gpus))
-    try:
-        yield pool
-    except BaseException:
-        for child in set(multiprocessing.active_children()) - others:
-            child.kill()
-        raise
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-@contextmanager
-def _cluster(address: str, workers: int) -> Iterator[Executor]:
-    try:
-        from distributed import Client
-    except ImportError:
-        raise InputError("cluster needs Dask: install sepkit with its cluster extra") from None
-    local = {
-        "n_workers": workers,
-        "threads_per_worker": 1,
-        "host": "127.0.0.1",
-        "dashboard_address": None,
-        "memory_limit": 0,
-    }
-    try:
-        client = Client(**local) if address == "local" else Client(address, timeout=15)
-    except (OSError, ValueError) as error:
-        raise InputError(f"cluster: no Dask scheduler answers at {address} ({error})") from None
-    with client:
-        yield client.get_executor(pure=False)
-
-
-def count_workers(items: list[Item], device: torch.device) -> tuple[int, int]:
-    """How many processes to use, and over how many GPUs. Starting one is worth it for a few files or long ones."""
-    n_gpus = torch.cuda.device_count() if device.type == "cuda" and device.index is None else 1
-    most = 2 * n_gpus if device.type == "cuda" else torch.get_num_threads()
+def count_workers(items: list[Item], n_gpus: int, per_gpu: int = 2) -> int:
+    """How many processes to use. Starting one is worth it for a few files or long ones."""
+    most = per_gpu * n_gpus or machine.cores()
     work = sum(1 + item.path.stat().st_size // (4 * SHORT_FILE) for item in items if item.path.exists())
-    return max(
-        1, min(most, len(items), max(n_gpus, work // 6), psutil.virtual_memory().available // MEMORY_PER_WORKER)
-    ), n_gpus
+    return max(1, min(most, len(items), max(n_gpus, work // 6), machine.free_memory() // MEMORY_PER_WORKER))
 
 
 def run_batch(
-    job: Job, items: list[Item], device_name: str, *, cluster: str | None = None, workers: int | None = None
+    job: Job, items: list[Item], device_name: str, *, cluster: str | None = None, n_workers: int | None = None
 ) -> Iterator[Outcome]:
     """Yield an outcome for every item, as each finishes."""
-    device = choose_device("cpu" if cluster not in (None, "local") else device_name)
-    suggested, n_gpus = count_workers(items, device)
-    workers = workers or (torch.get_num_threads() if cluster else suggested)
-    groups = groups_of(items, device, workers)
-    if workers == 1 and not cluster:
+    device = machine.choose_device("cpu" if cluster not in (None, "local") else device_name)
+    n_gpus = 0 if device.type == "cpu" else 1 if ":" in device_name else len(machine.usable_gpus())
+    usual = machine.cores() if cluster and cluster != "local" else count_workers(items, n_gpus, 1 if cluster else 2)
+    n_workers = min(n_workers or usual, len(items))
+    groups = groups_of(items, device, n_workers)
+    if n_workers == 1 and not cluster:
         for group in groups:
             yield from separate_group(job, group, device_name)
         return
-    with _cluster(cluster, workers) if cluster else _processes(workers, n_gpus) as pool:
-        futures: dict[Future[list[Outcome]], list[Item]] = {
-            pool.submit(separate_group, job, group, device_name): group for group in groups
-        }
-        for future in as_completed(futures):
-            error, group = future.exception(), futures.pop(future)
-            yield from [_failed(item, error) for item in group] if error else future.result()
+    threads = max(1, machine.cores() // n_workers)
+    with workers.cluster(cluster, n_workers) if cluster else workers.processes(n_workers, threads) as pool:
+        yield from _gathered(pool, job, groups, device_name)
+
+
+def _gathered(pool: Executor, job: Job, groups: list[list[Item]], device_name: str) -> Iterator[Outcome]:
+    """The files of a killed worker are tried once more, each alone and in shorter blocks."""
+    running, finished = dict[Future[list[Outcome]], tuple[list[Item], int]](), SimpleQueue[Future[list[Outcome]]]()
+
+    def submit(group: list[Item], shrink: int) -> None:
+        try:
+            future = pool.submit(separate_group, job, group, device_name, shrink)
+        except Exception:  # Dask has several errors for a scheduler that has gone
+            (future := Future()).cancel()
+        running[future] = group, shrink
+        future.add_done_callback(finished.put)
+
+    for group in groups:
+        submit(group, 1)
+    while running:
+        group, shrink = running.pop(future := finished.get())
+        error = CancelledError() if future.cancelled() else future.exception()
+        if error is None:
+            yield from future.result()
+        elif workers.killed(error) and shrink == 1:
+            for item in group:
+                submit([item], SHRINK_AFTER_KILL)
+        elif workers.killed(error) or isinstance(error, CancelledError):
+            cause = "its worker was killed twice" if workers.killed(error) else "the cluster's scheduler stopped"
+            yield from (Outcome(item, "failed", message=f"{item.path}: {cause}") for item in group)
+        else:
+            yield from (_failed(item, error) for item in group)

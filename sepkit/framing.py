@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sepkit.errors import InputError
 from sepkit.kernels import add_at, indices, ramp
 
 SINC_REACH = 16
@@ -140,17 +139,3 @@ def blur(values: Tensor, passes: int = 1, dim: int = -1) -> Tensor:
             smooth.narrow(dim, edge, 1).add_(values.narrow(dim, edge, 1))
         values = smooth.mul_(0.25)
     return values
-
-
-def resample(signal: Tensor, rate: int, new_rate: int) -> Tensor:
-    """Band-limited change of rate, with no delay."""
-    if rate == new_rate:
-        return signal
-    try:
-        # Imported late: its wheel loads only beside the matching build of torch.
-        from torchaudio.functional import resample as polyphase
-    except OSError as error:
-        raise InputError(f"resampling needs a torchaudio from the same package index as torch ({error})") from None
-    return polyphase(
-        signal, rate, new_rate, lowpass_filter_width=48, rolloff=0.97, resampling_method="sinc_interp_kaiser", beta=9.0
-    )

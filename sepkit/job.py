@@ -23,13 +23,12 @@ from sepkit.io.audio import StemWriter, open_audio
 from sepkit.io.files import sha256
 from sepkit.methods import METHODS
 from sepkit.methods.protocol import Fitted
-from sepkit.pulses.events import Events
 from sepkit.recording import Recording
 from sepkit.reporting.board import Insight
 from sepkit.reporting.overview import Overview
 from sepkit.reporting.page import write_report
 from sepkit.reporting.scoring import Scorer, true_stems
-from sepkit.streaming import all_events, stream
+from sepkit.streaming import Totals, stream
 from sepkit.task import Task
 
 
@@ -57,16 +56,20 @@ class Job:
 
 @dataclass(frozen=True)
 class Item:
-    """A file and its result folder. `shown` asks for what TensorBoard displays."""
+    """A file and its result folder. `shown` asks for what TensorBoard displays.
+
+    `holds` is a file that the batch reads and that lies in the folder, which must then be left alone.
+    """
 
     path: Path
     folder: Path
     shown: bool = False
+    holds: Path | None = None
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """`status` is "done", "kept" (the result was there already) or "failed", with the cause in `message`."""
+    """`status` is "done", "kept" (the result was there already) or "failed". `message` has a cause or remark."""
 
     item: Item
     status: str
@@ -79,17 +82,14 @@ def separate_file(job: Job, item: Item, device: torch.device, shrink: int = 1) -
     """The item's folder must be `claimed`. `shrink` shortens the blocks, to need less memory."""
     began, below = time.perf_counter(), item.folder.relative_to(job.output)
     truths = true_stems(job.reference, below) if job.reference else {}
-    for path in (item.path, *map(Path, job.used), *truths.values()):
-        require(
-            not path.resolve().is_relative_to(item.folder.resolve()),
-            f"the result would replace {path}; choose another output",
-        )
+    require(not item.holds, f"the result would replace {item.holds}; choose another output")
     content = sha256(item.path)
-    described = [content, job.identity, {name: sha256(path) for name, path in truths.items()}]
+    described = [__version__, content, job.identity, {name: sha256(path) for name, path in truths.items()}]
     fingerprint = hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()
     if summary := results.reusable(item.folder, fingerprint, overwrite=job.overwrite):
         return Outcome(item, "kept", summary)
 
+    aside = results.set_aside(item.folder)
     with ExitStack() as stack, torch.inference_mode():
         file = stack.enter_context(open_audio(item.path, device, job.track))
         whole, rate = file.recording, file.recording.rate
@@ -103,7 +103,8 @@ def separate_file(job: Job, item: Item, device: torch.device, shrink: int = 1) -
         fit_s, notes = time.perf_counter() - began, fitted.notes
         folder = stack.enter_context(results.whole_folder(item.folder))
         scorer = Scorer(truths, whole, start, stop, stack, unordered=notes.unordered) if truths else None
-        overview, events = _write_stems(fitted, recording, folder, scorer, shrink)
+        overview, totals = _write_stems(fitted, recording, folder, scorer, shrink)
+        events = totals.events
         events = events.moved(start / rate) if events is not None else None
         bursts = list(events.bursts()) if events is not None else []
         if events is not None:
@@ -126,23 +127,25 @@ def separate_file(job: Job, item: Item, device: torch.device, shrink: int = 1) -
             "pulses": None if events is None else len(events),
             "details": notes.details,
             "scores": scorer.scores(bss_eval="mixing" in notes.details) if scorer else None,
-            "warnings": file.warnings + notes.warnings,
+            "warnings": file.warnings + notes.warnings + totals.warnings,
+            "gaps": [gap._asdict() for gap in file.gaps],
             "files": sorted(
                 ["report.html", *(path.name for path in folder.iterdir() if not path.name.startswith("."))]
             ),
             **_provenance(device, fit_s, total_s),
         }
         write_report(folder / "report.html", summary, overview, notes, events, bursts)
-        (folder / results.SUMMARY).write_text(json.dumps(summary, indent=2), "utf-8")
+        summary = results.write_summary(folder, summary)
         insight = Insight.of(overview, notes, scorer.errors() if scorer else {}) if item.shown else None
-    return Outcome(item, "done", summary, insight=insight)
+    remarks = [f"files that may have been edited are in {x}" for x in results.set_aside(item.folder) - aside]
+    return Outcome(item, "done", summary, "".join(remarks), insight)
 
 
 def _write_stems(
     fitted: Fitted, recording: Recording, folder: Path, scorer: Scorer | None, shrink: int
-) -> tuple[Overview, Events | None]:
+) -> tuple[Overview, Totals]:
     """Stream to disk. Each piece is written while the next is computed."""
-    overview, events, writers = Overview(recording.rate, recording.length), [], dict[str, StemWriter]()
+    overview, totals, writers = Overview(recording.rate, recording.length), Totals(), dict[str, StemWriter]()
 
     def write(stems: dict[str, Tensor]) -> None:
         for name, stem in stems.items():
@@ -160,11 +163,11 @@ def _write_stems(
             writing.result()
             writing = scribe.submit(write, piece.parts.stems)
             overview.add(piece)
-            events += [] if piece.parts.events is None else [piece.parts.events]
+            totals.add(piece.parts)
             if scorer:
                 scorer.add(piece)
         writing.result()
-    return overview, all_events(events)
+    return overview, totals
 
 
 def _provenance(device: torch.device, fit_s: float, total_s: float) -> dict[str, Any]:

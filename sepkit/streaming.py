@@ -97,8 +97,25 @@ def _unlisted(events: Events, start_s: float, stop_s: float, listed: np.ndarray)
     return events[(times >= start_s - SAME_PULSE_S) & (times < stop_s + SAME_PULSE_S) & ~repeated]
 
 
-def all_events(pieces: list[Events]) -> Events | None:
-    """The events of successive pieces, with bursts numbered across them."""
-    if not pieces:
-        return None
-    return replace(max(pieces, key=len), rows=np.concatenate([x.rows for x in pieces])).numbered()
+class Totals:
+    """What the pieces of one recording add up to, apart from their samples."""
+
+    def __init__(self) -> None:
+        self._events: list[Events] = []
+        self._unconverged = 0
+
+    def add(self, parts: Parts) -> None:
+        self._events += [] if parts.events is None else [parts.events]
+        self._unconverged += parts.unconverged
+
+    @property
+    def events(self) -> Events | None:
+        """With bursts numbered across the pieces."""
+        if not self._events:
+            return None
+        return replace(max(self._events, key=len), rows=np.concatenate([x.rows for x in self._events])).numbered()
+
+    @property
+    def warnings(self) -> list[str]:
+        warning = f"the solver did not converge on {self._unconverged} frames, which may be poorly separated"
+        return [warning] if self._unconverged else []

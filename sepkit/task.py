@@ -3,35 +3,23 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from sepkit.dictionaries.source_model import SourceModel
-from sepkit.errors import InputError, require
+from sepkit.errors import require, require_seed
+from sepkit.kernels import real_tensor
 from sepkit.methods import METHODS, BasisPursuit, Separator, Wiener
 from sepkit.methods.protocol import Fitted, Given
+from sepkit.mixtures.directions import MOST_SOURCES
 from sepkit.pulses.examples import LONGEST_EXAMPLE_S, Reading, read
 from sepkit.recording import Recording
 from sepkit.solvers import CODERS, Coder
 
 LOWEST_RATE, HIGHEST_RATE, MOST_CHANNELS = 1000, 768_000, 64
-
-
-def choose_device(name: str | torch.device) -> torch.device:
-    """`auto` (CUDA when present), `cpu`, `cuda` or `cuda:N`."""
-    name = str(name).lower()
-    if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    kind, _, index = name.partition(":")
-    require(
-        name in ("cpu", "cuda") or (kind == "cuda" and index.isdecimal()),
-        f"device is {name}, but must be auto, cpu, cuda or cuda:N",
-    )
-    count = torch.cuda.device_count() if kind == "cuda" else 1
-    require(int(index or 0) < count, f"device {name} is not available: PyTorch sees {count} CUDA devices")
-    return torch.device(name)
 
 
 def choose_solver(name: str) -> Coder:
@@ -45,10 +33,7 @@ def choose_method(name: str, *, many_sources: bool) -> type[Separator]:
 
 
 def checked_mixing(matrix: Any) -> Tensor:
-    try:
-        matrix = torch.atleast_2d(torch.as_tensor(matrix, dtype=torch.float32, device="cpu"))
-    except (TypeError, ValueError, RuntimeError):
-        raise InputError("mixing must be rows of numbers, all of one length") from None
+    matrix = torch.atleast_2d(real_tensor(matrix, "mixing").detach().to("cpu", torch.float32))
     require(
         matrix.ndim == 2 and matrix.numel() and matrix.isfinite().all(), "mixing must be a matrix of finite numbers"
     )
@@ -58,13 +43,27 @@ def checked_mixing(matrix: Any) -> Tensor:
 def checked_spans(spans: Any) -> dict[str, tuple[float, float]]:
     """From [start, end], or from several of those by name."""
     named = spans if isinstance(spans, Mapping) else {} if spans is None else {"span": spans}
-    for span in named.values():
-        pair = isinstance(span, Sequence) and len(span) == 2 and all(isinstance(x, int | float) for x in span)
+    checked = {}
+    for name, span in named.items():
+        times = real_tensor(span, "known_span").tolist() if not isinstance(span, list | tuple) else span
+        pair = isinstance(times, Sequence) and len(times) == 2 and all(isinstance(x, Real) for x in times)
         require(
-            pair and 0 <= span[0] < span[1] < math.inf,
+            pair and 0 <= times[0] < times[1] < math.inf,
             f"known_span needs a start and a later end in seconds, not {span}",
         )
-    return {str(name): (span[0], span[1]) for name, span in named.items()}
+        checked[str(name)] = float(times[0]), float(times[1])
+    return checked
+
+
+def check_layout(name: str, rate: int, n_channels: int) -> None:
+    require(
+        LOWEST_RATE <= rate <= HIGHEST_RATE and rate == int(rate),
+        f"{name} has a sample rate of {rate} Hz, which must be a whole number from {LOWEST_RATE} to {HIGHEST_RATE}",
+    )
+    require(
+        n_channels <= MOST_CHANNELS,
+        f"{name} has {n_channels} channels, over the limit of {MOST_CHANNELS} (is time last?)",
+    )
 
 
 @dataclass(frozen=True)
@@ -83,8 +82,11 @@ class Task:
 
     def __post_init__(self) -> None:
         choose_solver(self.solver)
-        counted = self.n_sources in (None, "auto") or (isinstance(self.n_sources, int) and self.n_sources >= 1)
-        require(counted, f"n_sources is {self.n_sources}, but must be auto or a positive whole number")
+        counted = self.n_sources in (None, "auto", *range(1, MOST_SOURCES + 1))
+        require(counted, f"n_sources is {self.n_sources}, but must be auto or a whole number from 1 to {MOST_SOURCES}")
+        count = max(len(self.models), 0 if self.mixing is None else self.mixing.shape[1])
+        require(count <= MOST_SOURCES, f"{count} sources were asked for, and the limit is {MOST_SOURCES}")
+        require_seed(self.seed)
         if isinstance(self.method, Wiener | BasisPursuit):
             require(
                 not (self.examples or self.spans),
@@ -98,14 +100,7 @@ class Task:
         """Fit on a recording. Spans are read from `whole`, if the recording is a part of that."""
         rate, whole = recording.rate, whole or recording
         require(recording.length > 0, "the input holds no samples")
-        require(
-            LOWEST_RATE <= rate <= HIGHEST_RATE,
-            f"the sample rate is {rate} Hz, but must be from {LOWEST_RATE} to {HIGHEST_RATE}",
-        )
-        require(
-            recording.n_channels <= MOST_CHANNELS,
-            f"the input has {recording.n_channels} channels, over the limit of {MOST_CHANNELS} (is time last?)",
-        )
+        check_layout("the input", rate, recording.n_channels)
         device = recording.read(0, 1).device
         readings = [example.at(rate, device) for example in self.examples]
         for name, (start, end) in self.spans.items():
@@ -118,6 +113,6 @@ class Task:
         models = {name: model.to(device) for name, model in self.models.items()}
         mixing = None if self.mixing is None else self.mixing.to(device)
         given = Given(
-            tuple(readings), models, mixing, self.n_sources, self.denoise, choose_solver(self.solver), self.seed
+            tuple(readings), models, mixing, self.n_sources, self.denoise, choose_solver(self.solver), int(self.seed)
         )
         return self.method.fit(recording, given)

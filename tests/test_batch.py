@@ -11,9 +11,11 @@ import pytest
 import torch
 from distributed import Client
 
-from sepkit import batch
+from sepkit import batch, workers
 from sepkit.methods.pulse import FittedPulse
-from tests.helpers import finish, read, run, snr, start, stun, summary, table, write
+from sepkit.task import Task
+from tests.deadly import Deadly
+from tests.helpers import finish, read, run, snr, start, stun, summary, table, voice, write
 
 BATCH = ("input=in", "known=known")
 
@@ -40,6 +42,7 @@ def results(output="separated"):
 
 def assert_complete(clips):
     assert sorted(path.name for path in Path("separated").iterdir()) == [
+        ".sepkit-tables.json",
         *(f"{k:02}" for k in range(20)),
         "index.html",
         "results.csv",
@@ -66,12 +69,12 @@ def test_two_runs_at_once_share_the_work_and_a_third_gives_the_same_bytes(clips)
         assert (first / "known.wav").read_bytes() == (second / "known.wav").read_bytes()
 
 
-@pytest.mark.parametrize(("stop", "workers"), [(signal.SIGINT, 1), (signal.SIGKILL, 1), (signal.SIGKILL, 2)])
-def test_a_stopped_run_leaves_only_whole_results_and_carries_on(clips, stop, workers):
+@pytest.mark.parametrize(("stop", "count"), [(signal.SIGINT, 1), (signal.SIGKILL, 1), (signal.SIGKILL, 2)])
+def test_a_stopped_run_leaves_only_whole_results_and_carries_on(clips, stop, count):
     process = start(
         "separate",
         *BATCH,
-        f"workers={workers}",
+        f"workers={count}",
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
     )
     wait_for(lambda: results() and list(Path("separated").glob(".*.partial")))
@@ -97,12 +100,21 @@ def test_a_write_that_the_system_refuses_leaves_no_result(case):
     assert not run("separate", "input=mix.wav", "known=known")
 
 
-def test_blocks_shrink_when_memory_runs_out(case, monkeypatch):
+@pytest.mark.parametrize(
+    "error",
+    [
+        torch.OutOfMemoryError(),
+        RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+        RuntimeError("cuFFT error: CUFFT_INTERNAL_ERROR"),
+        RuntimeError("DefaultCPUAllocator: not enough memory: you tried to allocate 8 bytes."),
+    ],
+)
+def test_blocks_shrink_when_memory_runs_out(case, monkeypatch, error):
     scene, apply = stun(seconds=20), FittedPulse.apply
 
     def cramped(self, audio):
         if audio.shape[-1] > 12 * scene.rate:
-            raise torch.OutOfMemoryError
+            raise error
         return apply(self, audio)
 
     monkeypatch.setattr(FittedPulse, "apply", cramped)
@@ -111,14 +123,33 @@ def test_blocks_shrink_when_memory_runs_out(case, monkeypatch):
 
 
 def test_every_visible_gpu_gets_workers(clips, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
     monkeypatch.setattr(batch, "MEMORY_PER_WORKER", 1)
     items = [batch.Item(path, path) for path in Path("in").iterdir()]
-    assert batch.count_workers(items[:3], torch.device("cuda")) == (3, 3)
-    assert batch.count_workers(items, torch.device("cuda:1")) == (2, 1)
+    assert (batch.count_workers(items[:3], 3), batch.count_workers(items, 1)) == (3, 2)
 
 
-def test_a_cluster_finishes_although_a_worker_is_killed(clips):
+def test_the_processes_of_a_machine_take_its_gpus_in_turn(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    monkeypatch.setattr(workers, "choose_device", lambda name: torch.device("cuda"))
+    monkeypatch.setattr(workers, "usable_gpus", lambda: [0, 2, 3])
+    processes, taken = [{} for _ in range(5)], []
+    for claims in (*processes, processes[1]):
+        monkeypatch.setattr(workers, "_claims", claims)
+        taken.append(workers.own_device("auto").index)
+    assert taken == [0, 2, 3, 0, 2, 2]
+
+
+def test_a_killed_worker_fails_only_the_file_that_kills_again(case):
+    rates = {"a": 16_000, "b": 8000, "c": 12_000, "d": 16_000}
+    output = Path("out").absolute()
+    items = [batch.Item(write(f"{x}.wav", torch.randn(16 * rate), rate), output / x) for x, rate in rates.items()]
+    outcomes = batch.run_batch(batch.Job(Task(Deadly()), output), items, "cpu", n_workers=2)
+    assert {x.item.path.stem: x.message for x in outcomes if x.message} == {"b": "b.wav: its worker was killed twice"}
+    assert [x.name for x in results("out")] == ["a", "c", "d"]
+
+
+@pytest.mark.parametrize("victim", ["worker", "scheduler"])
+def test_a_cluster_finishes_without_a_worker_and_gives_its_table_without_its_scheduler(clips, victim):
     def dask(*words):
         return subprocess.Popen(
             [sys.executable, "-m", "dask", *words, "--host", "127.0.0.1", "--no-dashboard"], stderr=subprocess.DEVNULL
@@ -135,12 +166,27 @@ def test_a_cluster_finishes_although_a_worker_is_killed(clips):
             command = start("separate", *BATCH, f"cluster={client.scheduler.address}", "workers=5")
             wait_for(results)
             busy = next(worker for worker, tasks in client.processing().items() if tasks)
-            os.kill(client.run(os.getpid)[busy], signal.SIGKILL)
-            finish(command)
+            pid = client.run(os.getpid)[busy] if victim == "worker" else processes[0].pid
+        os.kill(pid, signal.SIGKILL)
+        output = command.communicate(timeout=120)[0]
     finally:
         for process in processes:
             process.kill()
-    assert_complete(clips)
+    assert "Traceback" not in output and len(table("separated/results.csv")) == 20, output
+    if victim == "worker":
+        assert_complete(clips)
+    assert command.returncode == ("scheduler stopped" in output) == (victim == "scheduler")
+
+
+def test_many_sources_are_scored_in_a_worker_with_several_threads(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    sources = torch.stack([voice(name, 8000, 1) for name in ("low", "high")])
+    for name, source in zip("ab", sources, strict=True):
+        write(f"truth/{name}.wav", source, 8000)
+        write(f"in/{name}.wav", torch.tensor([[1, 0.3], [0.2, 1]]) @ sources, 8000)
+    four_cores = os.environ | {"OMP_NUM_THREADS": "4", "MKL_DYNAMIC": "false"}
+    finish(start("separate", "input=in", "mixing=[[1,0.3],[0.2,1]]", "reference=truth", "workers=2", env=four_cores))
+    assert summary("separated/a")["scores"]["stems"]["source1"]["sir_db"] > 40
 
 
 def test_a_local_cluster_gives_the_local_result(case):

@@ -5,10 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import linalg
 
-from sepkit.framing import Frames, cut_at, cut_between, place_at, resample
+from sepkit.framing import Frames, cut_at, cut_between, place_at
 from sepkit.kernels import inner, power
 from sepkit.metrics import Tally
 from sepkit.pulses.background import DYNAMIC_RANGE, predictor
+from sepkit.resampling import resample
 
 
 @given(length=st.integers(1, 700), size=st.sampled_from([16, 96]), overlap=st.sampled_from([2, 4, 8]))

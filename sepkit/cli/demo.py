@@ -8,21 +8,21 @@ import torch
 from torch import Tensor
 
 from sepkit import scenes
-from sepkit.errors import require
-from sepkit.framing import resample
-from sepkit.io.audio import SUFFIXES, StemWriter, open_audio
+from sepkit.errors import require, require_seed
+from sepkit.io.audio import StemWriter, holds_audio, open_audio
 from sepkit.io.files import about, expand
+from sepkit.resampling import resample
 
 VOICES = Path(__file__).resolve().parents[1] / "voices"
 STUN_RATE = 16_000
-LONGEST_S = 3600
+RANGES = {"seconds": (1, 3600), "level_db": (-200, 200), "noise": (0, 1000)}
 
 
 def speaker_files(speaker: str) -> list[Path]:
     return (
         [VOICES / f"{speaker}.flac"]
         if speaker in ("low", "high")
-        else expand([Path(speaker)], SUFFIXES, "scene.speaker")
+        else expand([Path(speaker)], holds_audio, "scene.speaker").files
     )
 
 
@@ -38,6 +38,13 @@ def speech(speaker: str, rate: int, seconds: float, seed: int = 0) -> Tensor:
     return audio.roll(-seed * rate).repeat(length // len(audio) + 1)[:length]
 
 
+def check_scene(settings: dict[str, Any]) -> None:
+    require(settings["kind"] in ("paper", "stun"), f"scene.kind is {settings['kind']}, but must be paper or stun")
+    for key, (low, high) in RANGES.items():
+        require(low <= settings[key] <= high, f"scene.{key} is {settings[key]}, but must be from {low} to {high}")
+    require_seed(settings["seed"], "scene.seed")
+
+
 def write_scene(folder: Path, settings: dict[str, Any]) -> dict[str, Any]:
     """Write the scene into a folder, and return the keys that separate it."""
     kind, seconds, options = (
@@ -45,8 +52,6 @@ def write_scene(folder: Path, settings: dict[str, Any]) -> dict[str, Any]:
         settings["seconds"],
         {key: settings[key] for key in ("noise", "level_db", "seed")},
     )
-    require(kind in ("paper", "stun"), f"scene.kind is {kind}, but must be paper or stun")
-    require(1 <= seconds <= LONGEST_S, f"scene.seconds is {seconds}, but must be from 1 to {LONGEST_S}")
     voice = speech(settings["speaker"], scenes.PAPER_RATE if kind == "paper" else STUN_RATE, seconds, settings["seed"])
     scene = scenes.paper_scene(voice, **options) if kind == "paper" else scenes.stun_scene(voice, STUN_RATE, **options)
     signals = {

@@ -14,33 +14,32 @@ from sepkit.batch import run_batch
 from sepkit.cli import demo
 from sepkit.cli.arguments import paths
 from sepkit.cli.config import Separate, build_method
-from sepkit.cli.inputs import mixing_of, models_of
+from sepkit.cli.inputs import listed, mixing_of, models_of
 from sepkit.cli.launch import Run, Verdict, launch, log, run_job, show_table
 from sepkit.errors import require
+from sepkit.index import Row, shortened, update_index
 from sepkit.io import audio, models
-from sepkit.io.files import expand, sha256, whole_file
+from sepkit.io.files import expand, sha256
 from sepkit.io.known import read_examples
 from sepkit.io.results import result_folders
-from sepkit.io.tables import write_table
 from sepkit.job import Item, Job, Outcome
-from sepkit.reporting.page import write_index
-from sepkit.task import Task, checked_spans, choose_device
+from sepkit.machine import choose_device
+from sepkit.task import Task, checked_spans
 
 MOST_SHOWN = 4
 """Files of a batch whose pictures and audio go to TensorBoard."""
-HEADER = ("input", "status", "duration_s", "pulses", "snr_db", "seconds", "message")
 
 
 def plan(config: dict[str, Any], output: Path) -> Job:
     """Read and check everything that the files share, before any of them is touched."""
-    start, end = config["start"], config["end"]
+    start, end, workers = config["start"], config["end"], config["workers"]
     require(
         0 <= start < math.inf and (end is None or start < end < math.inf),
         f"start is {start} and end is {end}, but 0 ≤ start < end must hold",
     )
-    require((config["workers"] or 1) >= 1, f"workers is {config['workers']}, but must be at least 1")
+    require(workers is None or workers >= 1, f"workers is {workers}, but must be at least 1")
     require(not output.is_file(), f"output: {output} is a file, but must be a folder")
-    known = expand(paths(config["known"]), {*audio.SUFFIXES, models.SUFFIX}, "known")
+    known = expand(paths(config["known"]), lambda x: models.is_model(x) or audio.holds_audio(x), "known").files
     named, model_files = models_of(config["dictionaries"])
     mixing = mixing_of(config["mixing"], list(named))
     method = build_method(
@@ -62,41 +61,32 @@ def plan(config: dict[str, Any], output: Path) -> Job:
     return Job(task, output, resolved, identity, used, reference, start, end, config["track"], config["overwrite"])
 
 
-def row_of(outcome: Outcome, parent: Path) -> list[object]:
-    name, summary = str(outcome.item.path.relative_to(parent)), outcome.summary
-    if not summary:
-        return [name, outcome.status, "", "", "", "", outcome.message.removeprefix(f"{outcome.item.path}: ")]
-    score = round(summary["scores"]["mean_snr_db"], 2) if summary["scores"] else ""
-    pulses, seconds = "" if summary["pulses"] is None else summary["pulses"], round(summary["timing"]["total_s"], 2)
+def items_of(job: Job, inputs: list[Path]) -> list[Item]:
+    """A result may not replace anything that the batch reads, under its own name or through a link."""
+    folders = result_folders(inputs, job.output)
+    references = {job.reference / x.relative_to(job.output) for x in (job.output, *folders) if job.reference}
+    truths = [path for folder in references for path in folder.glob("*") if path.is_file()]
+    held = {
+        place: path
+        for path in (*truths, *map(Path, job.used), *inputs)
+        for parent in (path.parent.resolve(), path.resolve().parent)
+        for place in (parent, *parent.parents)
+    }
     return [
-        name,
-        outcome.status,
-        round(summary["audio"]["duration_s"], 2),
-        pulses,
-        score,
-        seconds,
-        "; ".join(summary["warnings"]),
+        Item(path, folder, k < MOST_SHOWN, held.get(folder.resolve()))
+        for k, (path, folder) in enumerate(zip(inputs, folders, strict=True))
     ]
 
 
-def conclude(outcomes: list[Outcome], output: Path) -> None:
-    """Print and save the closing table, and say where to look."""
-    parent = Path(os.path.commonpath([outcome.item.path.parent for outcome in outcomes]))
-    rows, first = [row_of(outcome, parent) for outcome in outcomes], outcomes[0]
+def conclude(outcomes: list[Outcome], output: Path, index: Path | None) -> None:
+    """Print the closing table, and say where to look."""
+    rows = shortened([Row.of(str(x.item.path), x.status, x.summary, x.message) for x in outcomes])
+    first = outcomes[0]
+    if len(outcomes) > 1 or first.summary:
+        show_table(Row._fields[:-1], [row[:-1] for row in sorted(rows, key=lambda row: row.status != "failed")])
     if len(outcomes) > 1:
-        with whole_file(output / "results.csv") as temporary:
-            write_table(temporary, HEADER, rows)
-        with whole_file(output / "index.html") as temporary:
-            write_index(
-                temporary,
-                HEADER,
-                rows,
-                [x.item.folder.relative_to(output) / "report.html" if x.summary else None for x in outcomes],
-            )
-        show_table(HEADER, sorted(rows, key=lambda row: row[1] != "failed"))
-        log.info("Results: %s\nOpen %s to listen.", output, output / "index.html")
+        log.info("Results: %s\nOpen %s to listen.", output, index)
     elif first.summary:
-        show_table(HEADER, rows)
         if scores := first.summary["scores"]:
             stages = scores["snr_db_by_stage"]
             show_table(
@@ -106,35 +96,46 @@ def conclude(outcomes: list[Outcome], output: Path) -> None:
         log.info("Results: %s\nOpen %s to listen.", first.item.folder, first.item.folder / "report.html")
 
 
+def check(config: dict[str, Any], optimising: bool) -> None:
+    """Refuse a job of a sweep for its settings."""
+    if config["input"] is None:
+        check_scene(config)
+    scored = config["input"] is None or config["reference"] or not optimising
+    require(scored, "an optimising sweeper needs a score: give reference, a folder of true stems")
+    plan(config, Path(config["output"]).expanduser())
+
+
+def check_scene(config: dict[str, Any]) -> None:
+    given = [key for key in ("known", "dictionaries", "mixing", "n_sources", "reference") if config[key] is not None]
+    require(not given, f"input is missing: {', '.join(given)} cannot be used with the built-in example")
+    demo.check_scene(config["scene"])
+
+
 def work(run: Run) -> Verdict:
     began, config = time.perf_counter(), run.config
     if config["cluster"] in (None, "local"):
         choose_device(config["device"])
     if config["input"] is None:
-        given = [
-            key for key in ("known", "dictionaries", "mixing", "n_sources", "reference") if config[key] is not None
-        ]
-        require(not given, f"input is missing: {', '.join(given)} cannot be used with the built-in example")
+        check_scene(config)
         config = config | demo.write_scene(run.folder / "scene", config["scene"])
     root = Path(os.path.abspath(Path(config["output"]).expanduser()))
     output = root / run.name if run.name else root
-    inputs = expand(paths(config["input"]), audio.SUFFIXES, "input", skip=root)
+    inputs = listed(paths(config["input"]), audio.holds_audio, "input", skip=root)
     require(inputs, "input is an empty list")
     job = plan(config, output)
-    items = [
-        Item(path, folder, k < MOST_SHOWN)
-        for k, (path, folder) in enumerate(zip(inputs, result_folders(inputs, output), strict=True))
-    ]
+    items = items_of(job, inputs)
     places, outcomes = {item: k for k, item in enumerate(items)}, []
-    batch = run_batch(job, items, config["device"], cluster=config["cluster"], workers=config["workers"])
-    for outcome in tqdm(batch, total=len(items), unit="file", leave=False, disable=True if len(items) == 1 else None):
-        outcomes.append(outcome)
-        if outcome.insight and outcome.summary:
-            run.board.separation(
-                outcome.insight, outcome.summary["scores"], f"/{places[outcome.item] + 1}" if len(items) > 1 else ""
-            )
+    batch = run_batch(job, items, config["device"], cluster=config["cluster"], n_workers=config["workers"])
+    try:
+        for outcome in tqdm(batch, total=len(items), unit="file", leave=False, disable=len(items) == 1 or None):
+            outcomes.append(outcome)
+            if outcome.insight and outcome.summary:
+                suffix = f"/{places[outcome.item] + 1}" if len(items) > 1 else ""
+                run.board.separation(outcome.insight, outcome.summary["scores"], suffix)
+    finally:
+        index = update_index(output, outcomes) if outcomes else None
     outcomes.sort(key=lambda outcome: places[outcome.item])
-    conclude(outcomes, output)
+    conclude(outcomes, output, index)
     scores = [x.summary["scores"] for x in outcomes if x.summary and x.summary["scores"]]
     figures = {"snr_db": sum(x["mean_snr_db"] for x in scores) / len(scores) if scores else math.nan}
     if len(scores) == 1:

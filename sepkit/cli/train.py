@@ -15,23 +15,25 @@ from omegaconf import DictConfig
 from torch import Tensor
 from tqdm import tqdm
 
+from sepkit import __version__
 from sepkit.cli import demo
 from sepkit.cli.arguments import paths
 from sepkit.cli.config import Train
-from sepkit.cli.inputs import mixing_of, models_of
+from sepkit.cli.inputs import listed, mixing_of, models_of
 from sepkit.cli.launch import Run, Verdict, launch, log, run_job
 from sepkit.dictionaries.learner import Progress
 from sepkit.dictionaries.library import Library, Training, block_errors, utterances_of
-from sepkit.errors import InputError, require
-from sepkit.framing import resample
+from sepkit.errors import InputError, require, require_seed
 from sepkit.io import audio, models
-from sepkit.io.files import about, expand, sha256
+from sepkit.io.files import about, sha256
 from sepkit.io.known import read_examples
 from sepkit.kernels import generator, shuffled
+from sepkit.machine import choose_device
 from sepkit.mixtures.finetuning import Finetuning, Tuner
 from sepkit.recording import Recording
 from sepkit.reporting.board import atom_sheet, pruning_curve
-from sepkit.task import choose_device, choose_solver
+from sepkit.resampling import resample
+from sepkit.task import check_layout, choose_solver
 
 CHECKPOINT_S = 1.0
 MOST_FILES = 400
@@ -39,20 +41,25 @@ MOST_FILES = 400
 
 
 def fingerprint_of(files: Iterable[Path], *settings: Any) -> str:
-    return hashlib.sha256(json.dumps([[sha256(path) for path in files], settings], sort_keys=True).encode()).hexdigest()
+    described = [__version__, [sha256(path) for path in files], settings]
+    return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()
 
 
 def finished(path: Path, kind: str, fingerprint: str, *, overwrite: bool) -> dict[str, Any] | None:
     """The facts of the file at `path` if it is this very result. Raises if another file is in the way."""
-    if overwrite or not path.exists():
+    if not path.exists():
         return None
-    with suppress(InputError), models.opened(path, kind) as (_, facts):
-        if facts.get("fingerprint") == fingerprint:
-            log.info("%s was already made from this audio with these settings.", path)
-            return facts
-    raise InputError(
-        f"output: {path} exists, and comes from other audio or settings; give overwrite=true to replace it"
-    )
+    try:
+        with models.opened(path) as (_, facts):
+            same = facts["kind"] == kind and facts.get("fingerprint") == fingerprint
+    except InputError as error:
+        raise InputError(f"output: {error}; it is left alone, so move it or choose another output") from None
+    if overwrite:
+        return None
+    other = "comes from other audio, other settings or another version"
+    require(same, f"output: {path} exists, and {other}; give overwrite=true to replace it")
+    log.info("%s was already made from this audio with these settings.", path)
+    return facts
 
 
 def model_path(run: Run, default: str) -> Path:
@@ -65,7 +72,7 @@ def model_path(run: Run, default: str) -> Path:
 
 
 def audio_files(named: list[Path], seed: int) -> list[Path]:
-    files = expand(named, audio.SUFFIXES, "input")
+    files = listed(named, audio.holds_audio, "input")
     return [
         files[k]
         for k in sorted(shuffled(len(files), generator(seed), torch.empty(0, device="cpu"))[:MOST_FILES].tolist())
@@ -77,6 +84,9 @@ def read_utterances(files: list[Path], device: torch.device) -> tuple[list[Tenso
     recordings = []
     for path in files:
         with about(path), audio.open_audio(path, device) as file:
+            check_layout("the audio", file.recording.rate, file.recording.n_channels)
+            for warning in file.warnings:
+                log.warning("%s: %s", path, warning)
             share = max(4.0, 400 / len(files))
             recordings.append(Recording.of(file.recording.sample(share, pieces=round(share / 4)), file.recording.rate))
     return utterances_of(recordings)
@@ -111,9 +121,13 @@ class Checkpoint:
             self.saved = time.monotonic()
 
 
+def training_of(config: dict[str, Any]) -> Training:
+    return Training(**{x.name: config[x.name] for x in fields(Training)})
+
+
 def train_source(run: Run) -> Verdict:
     config, named = run.config, paths(run.config["input"])
-    settings, seed = Training(**{x.name: config[x.name] for x in fields(Training)}), config["seed"]
+    settings, seed = training_of(config), config["seed"]
     files = audio_files(named, seed) if named else demo.speaker_files(config["scene"]["speaker"])
     path = model_path(run, named[0].resolve().stem if named else "example")
     fingerprint = fingerprint_of(files, asdict(settings), config["solver"], seed)
@@ -152,7 +166,7 @@ def train_source(run: Run) -> Verdict:
 
 def train_templates(run: Run) -> Verdict:
     require(run.config["input"], "task=templates needs input: examples of the repeating sound")
-    files = expand(paths(run.config["input"]), audio.SUFFIXES, "input")
+    files = listed(paths(run.config["input"]), audio.holds_audio, "input")
     path, fingerprint = model_path(run, "templates"), fingerprint_of(files, [x.stem for x in files])
     if facts := finished(path, "templates", fingerprint, overwrite=run.config["overwrite"]):
         return Verdict(facts["figures"], path.parent)
@@ -221,8 +235,16 @@ def finetune(run: Run) -> Verdict:
 TASKS = {"source": train_source, "templates": train_templates, "finetune": finetune}
 
 
+def check(config: dict[str, Any], optimising: bool = False) -> None:
+    """Refuse a job for its settings."""
+    require(config["task"] in TASKS, f"task is {config['task']}, but must be one of {', '.join(TASKS)}")
+    require_seed(config["seed"])
+    training_of(config)
+    Finetuning(**config["finetune"])
+
+
 def work(run: Run) -> Verdict:
-    require(run.config["task"] in TASKS, f"task is {run.config['task']}, but must be one of {', '.join(TASKS)}")
+    check(run.config)
     return TASKS[run.config["task"]](run)
 
 

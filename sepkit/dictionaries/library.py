@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
+from numbers import Integral
 
 import torch
 from torch import Tensor
@@ -12,13 +13,15 @@ from sepkit.dictionaries.learner import Progress, first_atoms, minibatches
 from sepkit.dictionaries.lewicki import LewickiState, learn_lewicki
 from sepkit.dictionaries.online import OnlineState, learn_online
 from sepkit.dictionaries.source_model import SourceModel, training_frames
-from sepkit.errors import require
-from sepkit.framing import Frames, blur, resample
+from sepkit.errors import require, require_settings
+from sepkit.framing import Frames, blur
 from sepkit.kernels import generator, indices, shuffled, unit
 from sepkit.recording import Recording
+from sepkit.resampling import resample
 from sepkit.solvers import Coder, lasso, omp
 
 UTTERANCE_S, MOST_AUDIO_S = 4.0, 300.0
+MOST_ATOMS = 8192
 MOST_MOMENTS = 3
 """Pruning starts from at most this many times the exemplars that it keeps."""
 
@@ -53,15 +56,12 @@ class Training:
 
     def __post_init__(self) -> None:
         require(self.learner in ("online", "lewicki"), f"learner is {self.learner}, but must be online or lewicki")
-        sized = isinstance(self.n_atoms, int) and self.n_atoms >= 1
-        require(
-            sized or self.n_atoms == "auto", f"n_atoms is {self.n_atoms}, but must be auto or a positive whole number"
-        )
-        for name in ("atom_rate", "frame_s", "n_bases", "redundancy", "steps", "batch_size", "penalty", "n_exemplars"):
-            require(getattr(self, name) > 0, f"{name} is {getattr(self, name)}, but must be positive")
-        require(
-            8 <= self.frame_s * self.atom_rate <= 2048, "frame_s at atom_rate must come to between 8 and 2048 samples"
-        )
+        sized = isinstance(self.n_atoms, Integral) or self.n_atoms == "auto"
+        require(sized, f"n_atoms is {self.n_atoms}, but must be auto or a positive whole number")
+        require_settings(self, n_atoms=MOST_ATOMS)
+        size = self.frame_s * self.atom_rate
+        require(8 <= size <= 2048, "frame_s at atom_rate must come to between 8 and 2048 samples")
+        require(self.redundancy * size <= MOST_ATOMS, f"redundancy gives a basis over the limit of {MOST_ATOMS} atoms")
 
 
 def utterances_of(recordings: Sequence[Recording]) -> tuple[list[Tensor], int]:
@@ -138,7 +138,7 @@ class Library:
 
     def first_state(self) -> OnlineState | LewickiState:
         size, settings = self.frames.shape[-1], self.settings
-        wanted = settings.n_atoms if isinstance(settings.n_atoms, int) else 1
+        wanted = 1 if settings.n_atoms == "auto" else int(settings.n_atoms)
         count = max(round(settings.redundancy * size), -(-wanted // len(self.frames)))
         if settings.learner == "online":
             return OnlineState.of(first_atoms(self.frames, count, self.seed))
@@ -162,7 +162,7 @@ class Library:
 
     def model(self, reduction: Reduction) -> SourceModel:
         size = self.settings.n_atoms
-        atoms = reduction.at(size if isinstance(size, int) else pruning.knee(reduction.sizes, reduction.errors))
+        atoms = reduction.at(pruning.knee(reduction.sizes, reduction.errors) if size == "auto" else int(size))
         frames = self.frames.flatten(0, 1)
         usage = blur((frames @ fixed.fourier(frames.shape[1], frames).T).abs().mean(0).view(2, -1).mean(0), 4)
         # Atoms are cheap at the frequencies where the source is usually heard.

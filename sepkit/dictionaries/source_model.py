@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from sepkit.dictionaries import fixed
-from sepkit.framing import Frames, resample
+from sepkit.framing import Frames
+from sepkit.resampling import resample
 
 
 @dataclass(frozen=True)

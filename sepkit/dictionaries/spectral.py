@@ -46,7 +46,7 @@ class Bands:
 
     def weights(self, size: int, pitch: float = 1.0) -> Tensor:
         """(n_bins, n_bands) triangles over the bins of a transform of this size; each row sums to 1."""
-        hertz = torch.arange(size // 2 + 1, device=self.device) * (pitch * self.rate / size)
+        hertz = torch.arange(size // 2 + 1, dtype=torch.float32, device=self.device) * (pitch * self.rate / size)
         place = self._place(hertz).clamp(max=self.count - 1)
         return (1 - (place[:, None] - ramp(self.count, place)).abs()).clamp(min=0)
 

@@ -3,9 +3,10 @@
 import hashlib
 import os
 import uuid
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from sepkit.errors import InputError, require
 
@@ -13,32 +14,38 @@ RESULT_MARK = ".sepkit"
 """A file by this name marks a folder as sepkit's own output, which is never read back as input."""
 
 
-def expand(paths: Iterable[Path], suffixes: Collection[str], key: str, *, skip: Path | None = None) -> list[Path]:
-    """Absolute paths, without repeats. A folder stands for its files with these suffixes, in name order.
+class Listing(NamedTuple):
+    """Absolute paths without repeats: the files to read, and those in a named folder that are of another kind."""
 
-    Hidden files, results and the folder `skip` are passed over.
-    """
-    found: list[Path] = []
+    files: list[Path]
+    passed_over: list[Path]
+
+
+def expand(paths: Iterable[Path], wanted: Callable[[Path], bool], key: str, *, skip: Path | None = None) -> Listing:
+    """A folder stands for its `wanted` files, in name order. Hidden files, results and `skip` are not looked at."""
+    found: dict[Path, bool] = {}
     for named in paths:
         path = Path(os.path.abspath(named.expanduser()))
         require(path.exists(), f"{key}: {named} does not exist")
-        inside = list(_walk(path, suffixes, skip)) if path.is_dir() else [path]
-        require(inside, f"{key}: the folder {named} holds no files of a kind that sepkit reads")
-        found += inside
-    return list(dict.fromkeys(found))
+        if path.is_dir():
+            seen = {*path.resolve().parents, *([skip.resolve()] if skip else [])}
+            inside = {x: found.get(x) or (x.is_file() and wanted(x)) for x in _walk(path, seen)}
+            require(any(inside.values()), f"{key}: the folder {named} holds no files of a kind that sepkit reads")
+            found |= inside
+        else:
+            require(path.is_file(), f"{key}: {named} is not a regular file; save what it gives to one")
+            found[path] = True
+    return Listing([x for x, read in found.items() if read], [x for x, read in found.items() if not read])
 
 
-def _walk(folder: Path, suffixes: Collection[str], skip: Path | None) -> Iterator[Path]:
-    for path in sorted(folder.iterdir()):
-        if path.name.startswith("."):
-            continue
+def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    """Each folder is entered once, however many links lead to it."""
+    seen.add(folder.resolve())
+    for path in sorted(x for x in folder.iterdir() if not x.name.startswith(".")):
         if not path.is_dir():
-            yield from [path] if path.suffix.lower() in suffixes else []
-        elif not (
-            (path / RESULT_MARK).exists()
-            or path.resolve() in (skip and skip.resolve(), *folder.resolve().parents, folder.resolve())
-        ):
-            yield from _walk(path, suffixes, skip)
+            yield path
+        elif not (path / RESULT_MARK).exists() and path.resolve() not in seen:
+            yield from _walk(path, seen)
 
 
 def sha256(path: Path) -> str:

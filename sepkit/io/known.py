@@ -9,7 +9,7 @@ from sepkit.pulses.examples import LONGEST_EXAMPLE_S, Reading, read
 
 
 def read_examples(path: Path, name: str) -> list[Reading]:
-    if path.suffix.lower() == models.SUFFIX:
+    if models.is_model(path):
         return models.load_templates(path)
     with about(path), open_audio(path) as file:
         recording = file.recording

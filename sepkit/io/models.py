@@ -19,38 +19,48 @@ from sepkit.io.files import about, whole_file
 from sepkit.pulses.examples import Reading
 from sepkit.pulses.templates import Pulses, Templates
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SUFFIX = ".safetensors"
 
 
-def _checksum(tensors: dict[str, Tensor]) -> str:
+def is_model(path: Path) -> bool:
+    return path.suffix.lower() == SUFFIX
+
+
+def _checksum(tensors: dict[str, Tensor], facts: dict[str, Any]) -> str:
+    """Of the tensors' bytes; from version 2 on, also of their names, types and shapes, and of the other facts."""
     digest = hashlib.sha256()
+    if facts["format_version"] > 1:
+        layout = {name: [str(x.dtype), *x.shape] for name, x in tensors.items()}
+        digest.update(json.dumps([facts | {"checksum": ""}, layout], sort_keys=True).encode())
     for name in sorted(tensors):
-        digest.update(tensors[name].numpy().tobytes())
+        digest.update(tensors[name].flatten().view(torch.uint8).numpy().tobytes())
     return digest.hexdigest()
 
 
 def write(path: Path, kind: str, tensors: dict[str, Tensor], **facts: Any) -> None:
     """Write tensors and plain facts, whole or not at all."""
     tensors = {name: x.detach().cpu().contiguous().clone() for name, x in tensors.items()}
-    header = {"format_version": FORMAT_VERSION, "kind": kind, "checksum": _checksum(tensors), **facts}
+    header = json.loads(json.dumps({"format_version": FORMAT_VERSION, "kind": kind, **facts}))
+    header["checksum"] = _checksum(tensors, header)
     with about(path), whole_file(path) as temporary:
         temporary.write_bytes(save(tensors, {"sepkit": json.dumps(header)}))
 
 
 @contextmanager
-def opened(path: Path, kind: str) -> Iterator[tuple[dict[str, Tensor], dict[str, Any]]]:
+def opened(path: Path, kind: str | None = None) -> Iterator[tuple[dict[str, Tensor], dict[str, Any]]]:
     """A file's tensors and facts. Anything that the block finds missing is reported as damage."""
     with about(path):
+        require(path.is_file(), "is not a file")
         try:
             with safe_open(path, "pt") as file:
                 require("sepkit" in (file.metadata() or {}), "is not a model file from sepkit")
                 facts = json.loads(file.metadata()["sepkit"])
                 newer = f"has format version {facts['format_version']}, which is newer than this sepkit: upgrade it"
                 require(facts["format_version"] <= FORMAT_VERSION, newer)
-                require(facts["kind"] == kind, f"is a {facts['kind']} file, but a {kind} file is needed here")
+                require(kind in (None, facts["kind"]), f"is a {facts['kind']} file, but a {kind} file is needed here")
                 tensors = {name: file.get_tensor(name) for name in file.offset_keys()}
-            require(facts["checksum"] == _checksum(tensors), "is damaged: its contents do not match their checksum")
+            require(facts["checksum"] == _checksum(tensors, facts), "is damaged: it does not match its checksum")
             yield tensors, facts
         except (SafetensorError, json.JSONDecodeError, KeyError, TypeError) as error:
             raise InputError(f"is damaged, or is not a model file ({error})") from None

@@ -1,8 +1,10 @@
-"""Result folders: where each goes, and how it comes to appear whole or not at all."""
+"""Result folders: where each goes, whether it is current, and how it is replaced with nothing of the user's lost."""
 
 import hashlib
+import itertools
 import json
 import os
+import re
 import shutil
 from collections import Counter
 from collections.abc import Iterator
@@ -12,11 +14,15 @@ from typing import Any
 
 from filelock import FileLock
 
+from sepkit import __version__
 from sepkit.errors import InputError, require
-from sepkit.io.files import RESULT_MARK, sync
+from sepkit.io.files import RESULT_MARK, sha256, sync
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SUMMARY = "summary.json"
+SUMMARY_KEYS = {"fingerprint", "input", "files", "versions", "audio", "pulses", "scores", "timing", "warnings"}
+TOLERATED = re.compile(r"\.|(Thumbs\.db|desktop\.ini|earlier-\d+)$")
+"""Names in a result that do not stop its replacement, and are carried over."""
 BATCH_FILES = ("index.html", "results.csv", "sweep.csv")
 
 
@@ -37,12 +43,49 @@ def result_folders(inputs: list[Path], output: Path) -> list[Path]:
 
 
 def stored_summary(folder: Path) -> dict[str, Any] | None:
-    """The summary of the result in this folder, if there is one."""
+    """The summary of the result in this folder, if there is one. Version 1 is given the keys that it lacks."""
     try:
         summary = json.loads((folder / SUMMARY).read_text("utf-8"))
     except (OSError, ValueError):
         return None
-    return summary if isinstance(summary, dict) and "fingerprint" in summary else None
+    if not (isinstance(summary, dict) and summary.keys() >= SUMMARY_KEYS):
+        return None
+    trusted = summary.get("checksum") == _checksum(summary)
+    return {"gaps": []} | summary | {"written": summary["written"] if trusted else {}}
+
+
+def _checksum(summary: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(summary | {"checksum": ""}, sort_keys=True).encode()).hexdigest()
+
+
+def write_summary(folder: Path, summary: dict[str, Any]) -> dict[str, Any]:
+    """Write the summary last, with what is needed to tell later whether any file, itself included, has changed."""
+    paths = [folder / name for name in summary["files"]]
+    written = {path.name: {"bytes": path.stat().st_size, "sha256": sha256(path)} for path in paths}
+    summary = json.loads(json.dumps(summary | {"written": written}))
+    summary["checksum"] = _checksum(summary)
+    (folder / SUMMARY).write_text(json.dumps(summary, indent=2), "utf-8")
+    return summary
+
+
+def _unchanged(path: Path, summary: dict[str, Any], *, thorough: bool = True) -> bool:
+    """Whether this file of a result is provably as sepkit wrote it."""
+    if path.name == SUMMARY:
+        return bool(summary["written"])
+    record = summary["written"].get(path.name)
+    fits = record and path.is_file() and path.stat().st_size == record["bytes"]
+    return bool(fits and (not thorough or sha256(path) == record["sha256"]))
+
+
+def fault(folder: Path, summary: dict[str, Any], *, thorough: bool = True) -> str:
+    """Why a stored result cannot stand as current, or nothing. Edited tables are no fault."""
+    if (version := summary["versions"]["sepkit"]) != __version__:
+        return f"was made by sepkit {version}, and this is {__version__}"
+    if lost := [name for name in summary["files"] if not (folder / name).exists()]:
+        return f"has lost {', '.join(lost)}"
+    vital = [SUMMARY, *(name for name in summary["files"] if name.endswith(".wav"))]
+    changed = next((name for name in vital if not _unchanged(folder / name, summary, thorough=thorough)), None)
+    return f"has a changed or cut-off {changed}" if changed else ""
 
 
 def _beside(folder: Path, role: str) -> Path:
@@ -50,20 +93,26 @@ def _beside(folder: Path, role: str) -> Path:
 
 
 @contextmanager
-def claimed(folder: Path) -> Iterator[None]:
-    """Hold the only right to make this result, and clear up after any run that was killed making it."""
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(lock := _beside(folder, "lock")):
-        if _beside(folder, "old").exists() and not folder.exists():
-            _beside(folder, "old").rename(folder)
-        for role in ("old", "partial"):
-            shutil.rmtree(_beside(folder, role), ignore_errors=True)
+def locked(path: Path) -> Iterator[None]:
+    """Hold the only right to write this file or folder."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(lock := _beside(path, "lock")):
         try:
             yield
         finally:
             # A waiter notices that its lock file is gone, and makes a new one.
             if os.name == "posix":
                 lock.unlink(missing_ok=True)
+
+
+@contextmanager
+def claimed(folder: Path) -> Iterator[None]:
+    """Hold the only right to make this result, and clear up after any run that was killed making it."""
+    with locked(folder := folder.resolve()):
+        if (old := _beside(folder, "old")).exists():
+            _clear(old, folder) if folder.exists() else old.rename(folder)
+        shutil.rmtree(_beside(folder, "partial"), ignore_errors=True)
+        yield
 
 
 def reusable(folder: Path, fingerprint: str, *, overwrite: bool) -> dict[str, Any] | None:
@@ -74,24 +123,20 @@ def reusable(folder: Path, fingerprint: str, *, overwrite: bool) -> dict[str, An
     if summary is None:
         raise InputError(f"{folder} is in the way and is not a result of sepkit's; choose another output")
     if not overwrite:
-        require(
-            summary["fingerprint"] == fingerprint,
-            f"{folder} holds a result from other contents or settings; give overwrite=true to replace it",
-        )
-        require(
-            all((folder / name).exists() for name in summary["files"]),
-            f"{folder} has lost some files; give overwrite=true to make it again",
-        )
+        other = "holds a result from other contents or settings" * (summary["fingerprint"] != fingerprint)
+        cause = fault(folder, summary, thorough=not other) or other
+        require(not cause, f"{folder} {cause}; give overwrite=true to make it again")
         return summary
-    own = {*summary["files"], SUMMARY, "Thumbs.db", "desktop.ini"}
-    added = [path.name for path in folder.iterdir() if path.name not in own and not path.name.startswith(".")]
-    require(not added, f"{folder} also holds {', '.join(added)}, which overwriting would delete; move that out first")
+    own = {*summary["files"], SUMMARY}
+    added = [path.name for path in folder.iterdir() if path.name not in own and not TOLERATED.match(path.name)]
+    require(not added, f"{folder} also holds {', '.join(added)}, which is not sepkit's; move that out first")
     return None
 
 
 @contextmanager
 def whole_folder(folder: Path) -> Iterator[Path]:
     """A hidden folder to fill, which replaces `folder` if the block succeeds. The folder must be `claimed`."""
+    folder = folder.resolve()
     partial, old = _beside(folder, "partial"), _beside(folder, "old")
     try:
         partial.mkdir()
@@ -102,6 +147,29 @@ def whole_folder(folder: Path) -> Iterator[Path]:
         if folder.exists():
             folder.rename(old)
         partial.rename(folder)
-        shutil.rmtree(old, ignore_errors=True)
+        if old.exists():
+            _clear(old, folder)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def _clear(old: Path, folder: Path) -> None:
+    """Empty a replaced result into its successor. Only what is provably sepkit's own is deleted."""
+    summary = stored_summary(old) or {"files": [], "written": {}}
+    there = {path.name for path in (*old.iterdir(), *folder.iterdir())}
+    earlier = folder / next(name for k in itertools.count(1) if (name := f"earlier-{k}") not in there)
+    # The summary goes last, so that a run which is killed here can be finished.
+    for path in sorted(old.iterdir(), key=lambda path: path.name == SUMMARY):
+        if _unchanged(path, summary) or (path.name == RESULT_MARK and not path.stat().st_size):
+            path.unlink()
+        elif path.name in summary["files"] or os.path.lexists(folder / path.name):
+            earlier.mkdir(exist_ok=True)
+            path.rename(earlier / path.name)
+        else:
+            path.rename(folder / path.name)
+    old.rmdir()
+
+
+def set_aside(folder: Path) -> set[Path]:
+    """The folders in a result that hold changed files of its predecessors."""
+    return set(folder.glob("earlier-*/"))

@@ -1,10 +1,32 @@
-"""The tables of a result: events.csv, bursts.csv and labels.txt."""
+"""Tables as text: split a user's into cells, and write a result's events.csv, bursts.csv and labels.txt."""
 
 import csv
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from sepkit.errors import require
 from sepkit.pulses.events import Burst, Events
+
+LONGEST_TEXT = 2**17
+NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?", re.IGNORECASE)
+COMMENT = re.compile(r"#(?![,;\t]|(?:REF|DIV/0|N/A|VALUE|NAME|NUM|NULL)\b)(?:[\w ]*:)?(.*)")
+
+
+def read_cells(path: Path) -> tuple[dict[int, list[str]], list[list[str]]]:
+    """The cells of each line by its number, and of each comment. Commas, semicolons, tabs, bars or spaces split."""
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        text = file.read(LONGEST_TEXT)
+    require(len(text) < LONGEST_TEXT and "\0" not in text, "is not a small table in UTF-8; save it as CSV UTF-8")
+    lines = {n: cells for n, line in enumerate(text.splitlines(), 1) if (cells := _cells(COMMENT.sub("", line)))}
+    return lines, [_cells(comment) for comment in COMMENT.findall(text)]
+
+
+def _cells(line: str) -> list[str]:
+    line = re.sub(r"[\[\]]", " ", line.replace("−", "-")).strip(" ").removeprefix("|").rstrip(";,|\t ")
+    spaced = re.fullmatch(r"[-+]?\d+,\d+( +[-+]?\d+,\d+)+", line)
+    separator = " " if spaced else next((mark for mark in ";\t|," if mark in line), " ")
+    return [cell.strip(" '") for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])]
 
 
 def as_text(value: object) -> object:

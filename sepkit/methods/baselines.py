@@ -15,8 +15,12 @@ from sepkit.methods.two_parts import denoised
 from sepkit.recording import Recording
 from sepkit.solvers.lowrank import low_rank_plus_sparse, truncated_svd
 
-Split = Callable[[Tensor], tuple[Tensor, Tensor, list[float]]]
-"""From frames: the source's part, the model's background, and the objective against iteration."""
+Split = Callable[[Tensor], tuple[Tensor, Tensor, list[float], bool]]
+"""From frames: the source's part, the model's background, the objective against iteration, and whether it converged."""
+
+
+def _nothing(frames: Tensor) -> tuple[Tensor, Tensor, list[float], bool]:
+    return 0 * frames, frames, [], True
 
 
 @dataclass(frozen=True)
@@ -32,9 +36,10 @@ class FittedSplit:
 
     def apply(self, audio: Tensor) -> Parts:
         cutter, cut = self.cutter, self.cutter.cut(audio)
-        known, other, curve = self.split(cut.frames) if cut.frames.any() else (cut.frames, cut.frames, [])
+        known, other, curve, converged = (self.split if cut.frames.any() else _nothing)(cut.frames)
         misfit = cutter.paste(cut, cut.frames - known - other)
-        parts = Parts(mca.two_stems(cutter, audio, cut, known), misfit, curves={"objective": curve})
+        stems, unconverged = mca.two_stems(cutter, audio, cut, known), 0 if converged else len(known)
+        parts = Parts(stems, misfit, curves={"objective": curve}, unconverged=unconverged)
         return denoised(parts, cutter.noise, cutter.sources.rate)
 
 
@@ -72,17 +77,17 @@ class Nnsc(Framing):
 
         sample = cutter.cut(recording.sample(3 * self.block_s, lambda audio: cutter.cut(audio).frames.any())).frames
         if not sample.any():
-            return FittedSplit.of(cutter, lambda frames: (0 * frames, frames, []))
+            return FittedSplit.of(cutter, _nothing)
         codes, atoms, _ = factorise(sample)
         atoms = atoms[codes.sum(0).argsort(descending=True)]
 
-        def split(frames: Tensor) -> tuple[Tensor, Tensor, list[float]]:
+        def split(frames: Tensor) -> tuple[Tensor, Tensor, list[float], bool]:
             (codes, _, curve), phase = factorise(frames, atoms), spectra(frames).sgn()
             sizes = (codes[:, own] @ atoms[own] for own in (slice(self.n_known), slice(self.n_known, None)))
             known, other = (
                 torch.fft.irfft(x.view(phase.shape) * phase, cutter.size, norm="ortho").flatten(1) for x in sizes
             )
-            return known, other, curve.tolist()
+            return known, other, curve.tolist(), True
 
         return FittedSplit.of(cutter, split, spectra=atoms)
 
@@ -101,9 +106,9 @@ class Svd(Framing):
         cutter = self.cutter(recording, given)
         rank = self.rank or max(1, len(cutter.shapes)) * (2 if self.grid else 1)
 
-        def split(frames: Tensor) -> tuple[Tensor, Tensor, list[float]]:
+        def split(frames: Tensor) -> tuple[Tensor, Tensor, list[float], bool]:
             known = truncated_svd(frames, rank)
-            return known, 0 * frames, [float(x.double().square().sum()) for x in (frames, frames - known)]
+            return known, 0 * frames, [float(x.double().square().sum()) for x in (frames, frames - known)], True
 
         return FittedSplit.of(cutter, split)
 
@@ -127,9 +132,9 @@ class Rpca(Framing):
         cutter = self.cutter(recording, given)
         basis = self.basis(cutter, recording.read(0, 1))
 
-        def split(frames: Tensor) -> tuple[Tensor, Tensor, list[float]]:
+        def split(frames: Tensor) -> tuple[Tensor, Tensor, list[float], bool]:
             found = low_rank_plus_sparse(frames, basis, penalty=self.penalty, tol=1e-3, max_iter=self.max_iter)
-            return found.low_rank, found.codes if basis is None else found.codes @ basis, found.misfits
+            return found.low_rank, found.codes if basis is None else found.codes @ basis, found.misfits, found.converged
 
         return FittedSplit.of(cutter, split)
 

@@ -11,7 +11,7 @@ from sepkit.dictionaries.source_model import SourceModel
 from sepkit.errors import require
 from sepkit.methods.protocol import Given, Notes, Parts
 from sepkit.metrics import best_pairs
-from sepkit.mixtures.directions import MOST_SOURCES, Directions
+from sepkit.mixtures.directions import Directions
 from sepkit.mixtures.filtering import Mixing
 from sepkit.mixtures.variances import Unmixer, fitted
 from sepkit.recording import Recording
@@ -42,7 +42,7 @@ class Cast:
     def of(cls, recording: Recording, given: Given) -> "Cast":
         whole, rate, warnings = recording.sample(SAMPLE_S, pieces=8), recording.rate, []
         sample, models = at_unit_level(whole)[0], list(given.models.values())
-        wanted = given.n_sources if isinstance(given.n_sources, int) else 0
+        wanted = 0 if given.n_sources == "auto" else int(given.n_sources or 0)
         require(not wanted or wanted >= len(models), f"n_sources is {wanted}, but there are {len(models)} dictionaries")
         values, vectors = torch.linalg.eigh(sample.double() @ sample.double().T)
         one_channel = len(sample) == 1 or values[-2] <= 1e-5 * values[-1]
@@ -65,7 +65,6 @@ class Cast:
                     f"only {clear} of the {matrix.shape[1]} sources show a direction of their own in the channels"
                 )
         count, mixing = matrix.shape[1], Mixing.of(matrix)
-        require(count <= MOST_SOURCES, f"{count} sources were asked for, and the limit is {MOST_SOURCES}")
         cause = (
             "the input has one channel"
             if len(sample) == 1
@@ -117,7 +116,6 @@ def _estimated(
     """The mixing matrix, with the dictionaries' columns first; and how many directions stand clear."""
     columns, clear = directions.peaks()
     count = wanted or max(len(models), clear if counted or len(models) < 2 else 0)
-    require(count <= MOST_SOURCES, f"{count} sources were asked for, and the limit is {MOST_SOURCES}")
     # Sources with dictionaries can share a direction, which is better than inventing one.
     columns = columns[:, : max(2, clear) if clear < count == len(models) else count]
     columns = columns[:, torch.atan2(columns[1:].sum(0), columns[0]).argsort()]

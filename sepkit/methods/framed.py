@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from sepkit.denoising import Noise
 from sepkit.dictionaries import fixed
-from sepkit.errors import require
+from sepkit.errors import require, require_settings
 from sepkit.framing import Frames, cut_between, place_between
 from sepkit.kernels import indices, tiny
 from sepkit.methods.protocol import Blocks, Given, Notes
@@ -44,10 +44,9 @@ class Framing:
     block_s: float = 10.0
 
     def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            if isinstance(value, int | float) and not isinstance(value, bool):
-                may_be_zero = name == "first_shift" or name.endswith("penalty")
-                require(value > 0 or (value == 0 and may_be_zero), f"method.{name} is {value}, but must be positive")
+        may_be_zero = ("first_shift", "penalty", "start_penalty", "learning_penalty")
+        limits = {"frame_s": 10, "n_shifts": 1024, "first_shift": LARGEST_FRAME, "n_atoms": 8192}
+        require_settings(self, "method.", may_be_zero=may_be_zero, **limits)
 
     def cutter(self, recording: Recording, given: Given) -> "Cutter":
         rate, size = recording.rate, max(8, round(self.frame_s * recording.rate))
@@ -114,7 +113,7 @@ class Cutter:
     def shapes(self) -> Tensor:
         """(n_kinds, n_shifts, n_channels · size) the templates at each shift."""
         if not self.templates:
-            return torch.zeros(0, self.framing.n_shifts, self.n_channels * self.size, device="cpu")
+            return torch.zeros(0, self.framing.n_shifts, self.n_channels * self.size, dtype=torch.float32, device="cpu")
         starts = indices(self.framing.n_shifts, self.templates.waves) + self.earliest - self.templates.lead
         return fixed.shifts(self.templates.waves.expand(-1, self.n_channels, -1), starts, self.size)
 

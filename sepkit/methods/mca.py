@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from sepkit.convoy import shared
 from sepkit.dictionaries import fixed
 from sepkit.errors import require
 from sepkit.framing import Frames, frame, sine_window
@@ -14,7 +13,7 @@ from sepkit.methods.framed import Cut, Cutter, Framing
 from sepkit.methods.protocol import Blocks, Given, Notes, Parts
 from sepkit.methods.two_parts import denoised
 from sepkit.recording import Recording
-from sepkit.solvers import Coder
+from sepkit.solvers import Coder, SparseCode
 
 SHARE_OF_LEVEL = 0.1
 """An automatic penalty for coding with a fixed dictionary, over the frames' RMS."""
@@ -30,24 +29,14 @@ def per_channel(basis: Tensor, cutter: Cutter) -> Tensor:
     return torch.block_diag(*[basis] * cutter.n_channels)
 
 
-@shared
-def _code(rows: Tensor, atoms: Tensor, penalty: float, solver: Coder) -> Tensor:
-    """Each row is a frame, followed by any codes to start from."""
-    frames, initial = rows.tensor_split([atoms.shape[1]], 1)
-    return solver(frames, atoms, penalty=penalty, initial=initial if initial.shape[1] else None).codes
-
-
 def code_both(
     frames: Tensor, known: Tensor, other: Tensor, penalty: float, solver: Coder, initial: Tensor | None = None
-) -> tuple[Tensor, Tensor, float]:
+) -> tuple[SparseCode, Tensor, float]:
     """Eq. 9: the codes in the joined dictionaries, what they leave, and the objective."""
     atoms = torch.cat([known, other])
-    # Dividing by the penalty gives frames from different files the same problem, so that they can share a batch.
-    scale = penalty or 1.0
-    start = frames[:, :0] if initial is None else initial
-    codes = _code(torch.cat([frames, start], 1) / scale, atoms, penalty / scale, solver) * scale
-    left = frames - inner(codes, atoms.T)
-    return codes, left, float(left.double().square().sum() / 2 + penalty * codes.abs().sum(dtype=torch.float64))
+    found = solver(frames, atoms, penalty=penalty, initial=initial)
+    left = frames - inner(found.codes, atoms.T)
+    return found, left, float(left.double().square().sum() / 2 + penalty * found.codes.abs().sum(dtype=torch.float64))
 
 
 def overlapped(audio: Tensor, cutter: Cutter) -> tuple[Tensor, Frames]:
@@ -63,8 +52,9 @@ def finish(cutter: Cutter, audio: Tensor, parts: Parts, other: Tensor, solver: C
         return denoised(parts, cutter.noise, cutter.sources.rate)
     frames, grid = overlapped(parts.stems["background"], cutter)
     penalty = NOISE_PENALTY * cutter.noise.rms + 1e-3 * rms(frames)
-    rebuilt = inner(solver(frames, other, penalty=penalty, tol=0.01).codes, other.T)
-    rebuilt = rebuilt.unflatten(1, (cutter.n_channels, -1)).transpose(0, 1)[..., : grid.size]
+    found = solver(frames, other, penalty=penalty, tol=0.01)
+    parts = replace(parts, unconverged=parts.unconverged + int((~found.converged).sum()))
+    rebuilt = inner(found.codes, other.T).unflatten(1, (cutter.n_channels, -1)).transpose(0, 1)[..., : grid.size]
     guess = grid.join(rebuilt * sine_window(grid.size, audio), audio.shape[-1])
     return denoised(parts, cutter.noise, cutter.sources.rate, guess, filtered=wiener)
 
@@ -123,9 +113,9 @@ class FittedMca:
         cutter, cut = self.cutter, self.cutter.cut(audio)
         known = cutter.atoms.to(audio)
         penalty = SHARE_OF_LEVEL * rms(cut.frames) if self.method.penalty is None else self.method.penalty
-        codes, left, objective = code_both(cut.frames, known, self.basis, penalty, self.solver)
-        codes = codes[:, : len(known)]
+        found, left, objective = code_both(cut.frames, known, self.basis, penalty, self.solver)
+        codes, unconverged = found.codes[:, : len(known)], int((~found.converged).sum())
         stems = two_stems(cutter, audio, cut, codes @ known)
         curves = {"objective": [float(cut.frames.double().square().sum() / 2), objective]}
-        parts = Parts(stems, cutter.paste(cut, left), cutter.events(cut, codes), curves=curves)
+        parts = Parts(stems, cutter.paste(cut, left), cutter.events(cut, codes), curves=curves, unconverged=unconverged)
         return finish(cutter, audio, parts, self.basis, self.solver, wiener=self.method.wiener)

@@ -36,6 +36,7 @@ class Parts:
         events: With times from the block's start.
         stages: Earlier estimates of some stems, by stage, in order.
         curves: Objectives against iteration.
+        unconverged: How many frames the solver left short of its tolerance.
     """
 
     stems: dict[str, Tensor]
@@ -43,6 +44,7 @@ class Parts:
     events: Events | None = None
     stages: dict[str, dict[str, Tensor]] = field(default_factory=dict)
     curves: dict[str, list[float]] = field(default_factory=dict)
+    unconverged: int = 0
 
 
 @dataclass(frozen=True)

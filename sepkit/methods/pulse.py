@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from sepkit.denoising import Noise
-from sepkit.errors import require
+from sepkit.errors import require_settings
 from sepkit.methods.protocol import Blocks, Given, Notes, Parts
 from sepkit.methods.two_parts import denoised, noise_in, notes_on
 from sepkit.pulses.source import Sources, learn_sources
@@ -27,7 +27,7 @@ class Pulse:
     block_s: float = 120.0
 
     def __post_init__(self) -> None:
-        require(self.sensitivity > 0, f"method.sensitivity is {self.sensitivity}, but must be positive")
+        require_settings(self, "method.")
 
     def fit(self, recording: Recording, given: Given) -> "FittedPulse":
         sources = learn_sources(recording, given.examples, sensitivity=self.sensitivity, variation=self.variation)

@@ -8,14 +8,16 @@ from torch import Tensor
 from sepkit.dictionaries.learner import minibatches
 from sepkit.dictionaries.online import OnlineState, learn_online
 from sepkit.dictionaries.source_model import SourceModel, training_frames
-from sepkit.errors import require
-from sepkit.framing import Frames, blur, resample
+from sepkit.errors import require, require_settings
+from sepkit.framing import Frames, blur
 from sepkit.kernels import power, unit
 from sepkit.methods.cast import Cast
 from sepkit.methods.protocol import Blocks, Given, Notes, Parts
 from sepkit.mixtures.programme import separate_frames
 from sepkit.mixtures.variances import Unmixer
 from sepkit.recording import Recording
+from sepkit.resampling import resample
+from sepkit.solvers import Pursuit, Status
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class BasisPursuit:
     block_s: float = 20.0
 
     def __post_init__(self) -> None:
+        require_settings(self, "method.", may_be_zero=("noise", "feedback"))
         require(self.overlap in (2, 4, 8), f"method.overlap is {self.overlap}, but must be 2, 4 or 8")
 
     def fit(self, recording: Recording, given: Given) -> "FittedPursuit":
@@ -81,24 +84,23 @@ class FittedPursuit:
     blocks: Blocks
     notes: Notes
 
-    def in_band(self, audio: Tensor, noise: float) -> tuple[Tensor, list[float]]:
-        """The sources of audio at the models' rate, and the share of frames still unsolved after each ten steps."""
+    def in_band(self, audio: Tensor, noise: float) -> tuple[Tensor, Pursuit]:
+        """The sources of audio at the models' rate, and how each frame's programme ended."""
         method, frames = self.method, Frames(self.models[0].atoms.shape[1], self.method.overlap)
         dictionaries = [model.dictionary(self.cast.mixing.matrix, completed=method.completed) for model in self.models]
         cut = frames.cut(audio)
         # Measured against the frames' level, the noise sets the same penalty at any scale.
         typical = cut.norm(dim=(0, 2)).mean().clamp(min=1e-20) / frames.size**0.5 if noise else 1.0
-        found, iterations = separate_frames(
+        sources, found = separate_frames(
             cut / typical, self.cast.mixing.matrix, dictionaries, tol=method.tol, noise=float(noise / typical)
         )
-        unsolved = 1 - (iterations // 10).bincount().cumsum(0) / len(iterations)
-        return frames.join(found * typical, audio.shape[-1]), unsolved.tolist()
+        return frames.join(sources * typical, audio.shape[-1]), found
 
     def apply(self, audio: Tensor) -> Parts:
         cast, rate, length = self.cast, self.models[0].atom_rate, audio.shape[-1]
         scaled, level = cast.prepared(audio)
         low = resample(scaled, cast.rate, rate)
-        sources, unsolved = self.in_band(low, self.method.noise / float(level))
+        sources, found = self.in_band(low, self.method.noise / float(level))
         sources = resample(sources, rate, cast.rate)[:, :length]
         explained = resample(low, rate, cast.rate)[:, :length] if self.method.noise else cast.mixing.matrix @ sources
         rest = cast.mixing.inverse @ (scaled - explained)
@@ -113,6 +115,7 @@ class FittedPursuit:
             loud = blur(power(frames.stft(sources))[..., edge // 2 : edge].sum(-1, keepdim=True), 2, -2)
             spectra = frames.stft(rest)
             rest = frames.istft(cast.mixing.filter(spectra, loud.expand_as(spectra)), length)
-        return cast.parts(
-            audio, {"result": (sources + rest) * level}, {"frames unsolved": unsolved}, inexact=self.method.noise > 0
-        )
+        unsolved = 1 - (found.iterations // 10).bincount().cumsum(0) / len(found.iterations)
+        stages, curves = {"result": (sources + rest) * level}, {"frames unsolved": unsolved.tolist()}
+        parts = cast.parts(audio, stages, curves, inexact=self.method.noise > 0)
+        return replace(parts, unconverged=int((found.status == Status.UNFINISHED).sum()))

@@ -83,7 +83,7 @@ class FittedSbmca:
         if method.start == "lasso":
             return solver(cut.frames, known, penalty=penalty).codes
         basis = mca.per_channel(fixed.dct(self.cutter.size, known), self.cutter)
-        codes = mca.code_both(cut.frames, known, basis, penalty, solver)[0]
+        codes = mca.code_both(cut.frames, known, basis, penalty, solver)[0].codes
         return omp(codes[:, : len(known)] @ known, known, n_nonzero=1).codes
 
     def learn(self, frames: Tensor, state: OnlineState | None, penalty: float | None = None) -> OnlineState:
@@ -116,7 +116,8 @@ class FittedSbmca:
         penalty = 0.03 * mca.rms(cut.frames) if method.penalty is None else method.penalty
         for count in range(1, method.max_iter + 1):
             state = self.learn(cut.frames - codes @ known, state)
-            both, left, objective = mca.code_both(cut.frames, known, state.atoms, penalty, solver, both)
+            found, left, objective = mca.code_both(cut.frames, known, state.atoms, penalty, solver, both)
+            both = found.codes
             change, codes = ((both[:, : len(known)] - codes) @ known).norm(), both[:, : len(known)]
             objectives.append(objective)
             stages[f"iteration {count}"] = mca.two_stems(cutter, audio, cut, codes @ known)
@@ -128,5 +129,6 @@ class FittedSbmca:
             cutter.events(cut, codes),
             stages,
             {"objective": objectives},
+            int((~found.converged).sum()),
         )
         return self.finish(audio, parts, state)

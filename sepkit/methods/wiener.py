@@ -6,7 +6,7 @@ from itertools import pairwise
 from torch import Tensor
 
 from sepkit.dictionaries import spectral
-from sepkit.errors import require
+from sepkit.errors import require_settings
 from sepkit.methods.cast import Cast
 from sepkit.methods.protocol import Blocks, Given, Notes, Parts
 from sepkit.mixtures.variances import Exemplars, Unmixer
@@ -31,7 +31,7 @@ class Wiener:
     block_s: float = 20.0
 
     def __post_init__(self) -> None:
-        require(min(self.passes, self.coding_steps) >= 0, "method.passes and method.coding_steps must not be negative")
+        require_settings(self, "method.", may_be_zero=("passes", "coding_steps"))
 
     def fit(self, recording: Recording, given: Given) -> "FittedWiener":
         cast = Cast.of(recording, given)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from sepkit.dictionaries.learner import Progress, minibatches
 from sepkit.dictionaries.source_model import SourceModel
-from sepkit.errors import require
+from sepkit.errors import require_settings
 from sepkit.framing import Frames
 from sepkit.metrics import snr
 from sepkit.mixtures.programme import separate_frames
@@ -34,8 +34,7 @@ class Finetuning:
     smoothing: float = 3.0
 
     def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            require(value > 0, f"finetune.{name} is {value}, but must be positive")
+        require_settings(self, "finetune.")
 
 
 class Tuner:

@@ -3,14 +3,7 @@
 import torch
 from torch import Tensor
 
-from sepkit.convoy import shared
-from sepkit.solvers import basis_pursuit
-
-
-@shared
-def _pursue(frames: Tensor, atoms: Tensor, tol: float, smoothing: float, noise: float) -> tuple[Tensor, Tensor]:
-    result = basis_pursuit(frames, atoms, tol=tol, smoothing=smoothing, noise=noise)
-    return result.codes, result.iterations
+from sepkit.solvers import Pursuit, basis_pursuit
 
 
 def separate_frames(
@@ -21,7 +14,7 @@ def separate_frames(
     tol: float,
     smoothing: float = 0.0,
     noise: float = 0.0,
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Pursuit]:
     """Minimise ‖codes‖₁ subject to frame = Σⱼ codesⱼ @ (mixing column j ⊗ dictionary j). Differentiable.
 
     Args:
@@ -31,7 +24,7 @@ def separate_frames(
         tol, smoothing, noise: As for `basis_pursuit`.
 
     Returns:
-        (n_sources, n_frames, frame_size) sources, and the steps spent on each frame.
+        (n_sources, n_frames, frame_size) sources, and how each frame's programme ended.
     """
     # A source costs the same whatever the scale of its column.
     lengths = mixing.norm(dim=0)
@@ -39,8 +32,7 @@ def separate_frames(
     atoms = torch.cat(
         [(column[:, None] * own[:, None]).flatten(1) for column, own in zip(columns, dictionaries, strict=True)]
     )
-    joined, iterations = _pursue(frames.transpose(0, 1).flatten(1), atoms, tol, smoothing, noise)
-    codes = joined.split([len(own) for own in dictionaries], -1)
-    return torch.stack([part @ own for part, own in zip(codes, dictionaries, strict=True)]) / lengths[
-        :, None, None
-    ], iterations
+    found = basis_pursuit(frames.transpose(0, 1).flatten(1), atoms, tol=tol, smoothing=smoothing, noise=noise)
+    codes = found.codes.split([len(own) for own in dictionaries], -1)
+    sources = torch.stack([part @ own for part, own in zip(codes, dictionaries, strict=True)])
+    return sources / lengths[:, None, None], found

@@ -7,12 +7,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from sepkit.errors import require
-from sepkit.framing import Frames, blur, cut_at, cut_between, fade, fast_size, resample
+from sepkit.framing import Frames, blur, cut_at, cut_between, fade, fast_size
 from sepkit.kernels import indices, power, tiny, unit
 from sepkit.pulses.adaptation import random_signs, significant_part
 from sepkit.pulses.rhythm import Rhythm
 from sepkit.pulses.scan import peaks, summit
 from sepkit.pulses.templates import LONGEST_S, Pulses, Templates
+from sepkit.resampling import resample
 
 CELL_S = 0.00025
 SHORTEST_PERIOD_S = 0.002

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sepkit.framing import fast_size
-from sepkit.kernels import add_at, indices, power
+from sepkit.kernels import add_at, power, ramp
 from sepkit.pulses import adaptation
 from sepkit.pulses.detection import CLEAR, Detector, strongest
 from sepkit.pulses.events import burst_numbers
@@ -89,7 +89,7 @@ def muffled(templates: Templates) -> Templates:
     spectra = torch.fft.rfft(templates.waves, size)
     so_far = power(spectra).sum((0, 1)).cumsum(0)
     edge = (so_far < 0.97 * so_far[-1]).sum() + 1
-    keep = torch.exp(-((indices(len(so_far), so_far) / (1.1 * edge)) ** 12))
+    keep = torch.exp(-((ramp(len(so_far), so_far) / edge / 1.1) ** 12))
     return replace(templates, waves=torch.fft.irfft(spectra * keep, size)[..., : templates.length])
 
 
@@ -103,7 +103,7 @@ def recognise(templates: Templates, audio: Tensor, missing: Tensor | None, sensi
     worth = add_at(audio.new_zeros(2 * n_kinds), found.kind, (found.evidence - FAINT).clamp(min=0)).view(2, n_kinds)
     lead = worth[0] - worth[1]
     # A kind that is seldom heard keeps the polarity of the others.
-    sign = torch.where(torch.where(lead.abs() > 0.1 * worth.sum(), lead, lead.sum()) < 0, -1.0, 1.0)
+    sign = torch.where(torch.where(lead.abs() > 0.1 * worth.sum(), lead, lead.sum()) < 0, -1, 1)
     signed = replace(templates, waves=templates.waves * sign[:, None, None])
     return first_look(Detector(signed, sensitivity=sensitivity), audio, missing)
 

@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 from sepkit.errors import require
-from sepkit.io.audio import SUFFIXES, open_audio
+from sepkit.io.audio import holds_audio, open_audio
 from sepkit.io.files import about
 from sepkit.metrics import Tally, best_pairs
 from sepkit.recording import Recording
@@ -25,7 +26,7 @@ def true_stems(reference: Path, below: Path) -> dict[str, Path]:
     found = {
         path.stem: path
         for path in sorted(folder.iterdir())
-        if path.suffix.lower() in SUFFIXES and not path.name.startswith(".")
+        if not path.name.startswith(".") and path.is_file() and holds_audio(path)
     }
     require(found, f"reference: neither {reference} nor {reference / below} holds audio files")
     return found
@@ -107,7 +108,9 @@ class Scorer:
         truths, estimates = audio[[j for j, _ in pairs]], audio[[len(self.truths) + k for _, k in pairs]]
         if len(pairs) < 2 or audio.shape[1] < 2048 or not (truths.any(1).all() and estimates.any(1).all()):
             return []
-        figures = bss_eval_sources(truths, estimates, compute_permutation=False, clamp_db=150, load_diag=1e-10)
+        # On several threads, MKL's batched LU fails at this size once `torch.set_num_threads` has been called.
+        with threadpool_limits(1):
+            figures = bss_eval_sources(truths, estimates, compute_permutation=False, clamp_db=150, load_diag=1e-10)
         return [dict(zip(("sdr_db", "sir_db", "sar_db"), row, strict=True)) for row in torch.stack(figures, 1).tolist()]
 
     def errors(self) -> dict[str, list[Tensor]]:

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 from hydra.experimental.callback import Callback
+from omegaconf import OmegaConf
 
 from tests.helpers import ROOT, finish, run, start, summary, table
 
@@ -61,3 +62,44 @@ def test_every_preset_runs(preset):
     brief = ("steps=2", "n_exemplars=20") if training else ("scene.seconds=1", "denoise=false")
     assert not run("train" if training else "separate", f"experiment={preset}", *brief)
     assert len(table("models/sweep.csv" if training else "separated/sweep.csv")) >= 3
+
+
+@pytest.mark.parametrize(
+    ("command", "arguments", "best"),
+    [
+        (
+            "separate",
+            ["scene.seconds=1", "scene.speaker=absent.wav,low", "scene.level_db=-10,10"],
+            {"scene.speaker": "'low'"},
+        ),
+        ("train", ["frame_s=0.004", "steps=2", "n_exemplars=20", "n_atoms=2,40"], {"n_atoms": 40}),
+    ],
+)
+def test_optuna_reports_the_best_trial_and_outlives_failed_ones(command, arguments, best):
+    message = run(command, "-m", "hydra/sweeper=optuna", "hydra/sweeper/sampler=grid", *arguments)
+    assert ("2 of the sweep's 4 jobs failed" in message) if command == "separate" else not message
+    found = OmegaConf.load(next(Path("multirun").rglob("optimization_results.yaml")))
+    first = table(next(Path("multirun").rglob("sweep.csv")))[0]
+    assert best.items() <= dict(found.best_params).items()
+    assert found.best_value == pytest.approx(float(first.get("snr_db") or first["held_out_error"]), abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("command", "arguments", "words"),
+    [
+        ("separate", "method=pulse method.sensitivity=1,-1", "method.sensitivity is -1"),
+        ("separate", "scene.kind=paper,stunn", "stunn"),
+        ("separate", "hydra/sweeper=optuna method.block_s=interval(-1,5)", "method.block_s"),
+        ("separate", "hydra/sweeper=optuna input=mix.wav seed=1,2", "give reference"),
+        ("train", "n_atoms=10,100000", "n_atoms"),
+    ],
+)
+def test_a_mistake_in_any_job_stops_the_sweep_before_the_first(command, arguments, words):
+    assert words in run(command, "-m", *arguments.split()) and not list(Path().iterdir())
+
+
+def test_the_users_own_sweep_table_stays():
+    Path("separated").mkdir()
+    Path("separated/sweep.csv").write_text("mine")
+    assert not run("separate", "-m", "scene.seconds=1")
+    assert Path("separated/sweep.csv").read_text() == "mine" and len(table("separated/sweep-2.csv")) == 1

@@ -82,3 +82,8 @@ def test_a_sweep_ranks_by_held_out_error():
         json.loads(path.read_text())["figures"]["held_out_error"] for path in Path("multirun").rglob("score.json")
     )
     assert [float(row["held_out_error"]) for row in rows] == pytest.approx(scores, abs=1e-4)
+
+
+@pytest.mark.parametrize("setting", ["n_atoms=100000", "redundancy=1000", "penalty=inf", "finetune.smoothing=nan"])
+def test_a_setting_past_its_limit_is_refused(setting):
+    assert setting.partition("=")[0] in run("train", "input=bob.wav", setting)

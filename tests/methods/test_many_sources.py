@@ -3,9 +3,9 @@ import pytest
 import torch
 
 import sepkit
-from sepkit.framing import resample
 from sepkit.methods import BasisPursuit, Wiener
 from sepkit.mixtures.filtering import Mixing
+from sepkit.resampling import resample
 from tests.helpers import snr, voice
 
 
