@@ -10,9 +10,9 @@ import soundfile
 import torch
 
 from sepkit.cli import demo
+from sepkit.dsp.metrics import snr
+from sepkit.dsp.resampling import resample
 from sepkit.io.audio import open_audio
-from sepkit.metrics import snr
-from sepkit.resampling import resample
 
 ROOT = Path(__file__).resolve().parents[1]
 ANGLES = torch.tensor([17.0, 77, 137]).deg2rad()

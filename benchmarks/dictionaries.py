@@ -8,9 +8,9 @@ from common import MIXING, arguments, cast, mean_snr, sources_of, speakers, tabl
 from matplotlib.figure import Figure
 
 import sepkit
+from sepkit.dictionaries.finetuning import Finetuning, Tuner
 from sepkit.dictionaries.library import Library, Training
 from sepkit.methods import BasisPursuit
-from sepkit.mixtures.finetuning import Finetuning, Tuner
 
 OPTIONS = arguments(__doc__, ("paper", "ideas"), casts=2, figure="fig5.png")
 RATE, SIZES = 8000, (75, 100, 150, 300, 500)

@@ -9,8 +9,8 @@ from matplotlib.figure import Figure
 
 import sepkit
 from sepkit import scenes
+from sepkit.dsp.metrics import block_errors
 from sepkit.methods import McaDct, McaIdentity, Nnsc, Pulse, Sbmca
-from sepkit.metrics import block_errors
 
 OPTIONS = arguments(__doc__, speakers=4, figure="fig2.png")
 GRID = {"grid": True, "first_shift": 3}

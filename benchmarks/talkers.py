@@ -10,9 +10,9 @@ from common import MIXING, arguments, cast, mean_snr, sources_of, table, timed
 from sklearn.decomposition import NMF, non_negative_factorization
 
 import sepkit
-from sepkit.framing import Frames
-from sepkit.kernels import power
-from sepkit.metrics import best_pairs
+from sepkit.dsp.framing import Frames
+from sepkit.dsp.metrics import best_pairs
+from sepkit.dsp.tensors import power
 from sepkit.mixtures.filtering import Mixing
 
 OPTIONS = arguments(__doc__, casts=2)

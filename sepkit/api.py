@@ -12,16 +12,15 @@ from torch import Tensor
 
 from sepkit.dictionaries.library import Library, Training, utterances_of
 from sepkit.dictionaries.source_model import SourceModel
+from sepkit.dsp.events import Events
+from sepkit.dsp.recording import Example, Recording
+from sepkit.dsp.tensors import real_tensor
 from sepkit.errors import require, require_seed
-from sepkit.kernels import real_tensor
-from sepkit.machine import choose_device
 from sepkit.methods import Separator
-from sepkit.pulses import examples
-from sepkit.pulses.events import Events
-from sepkit.recording import Recording
+from sepkit.pipeline import request
+from sepkit.pipeline.machine import choose_device
+from sepkit.pipeline.streaming import Totals, stream
 from sepkit.solvers.arguments import without_autocast
-from sepkit.streaming import Totals, stream
-from sepkit.task import Task, check_layout, checked_mixing, checked_spans, choose_method, choose_solver
 
 Audio = np.ndarray | Tensor
 
@@ -47,7 +46,7 @@ def _recording(audio: Audio, rate: int, name: str, device: torch.device | None =
     samples = real_tensor(audio, name).detach()
     require(samples.ndim in (1, 2), f"{name} must be (length,) or (n_channels, length)")
     samples = torch.atleast_2d(samples)
-    check_layout(name, rate, len(samples))
+    request.check_layout(name, rate, len(samples))
     samples = samples.to(device or samples.device, torch.float32)
     require(samples.isfinite().all(), f"{name} contains NaN or infinity")
     return Recording.of(samples, int(rate))
@@ -99,19 +98,46 @@ def separate(
         denoise: Move steady broadband noise to a stem named "residual".
         device: Where to compute. By default a tensor's own device, and for NumPy, CUDA when present.
         seed: Of the dictionary learners.
+
+    Examples:
+        Take a click out of noise, and list its times:
+
+        >>> import numpy as np, sepkit
+        >>> click = np.sin(np.arange(80)) * 0.9 ** np.arange(80)
+        >>> audio = np.random.default_rng(0).normal(0, 0.01, 16_000)
+        >>> for start in range(2000, 16_000, 4000):
+        ...     audio[start : start + 80] += click
+        >>> result = sepkit.separate(audio, 8000, known={"click": click})
+        >>> [round(event.time_s, 2) for event in result.events]
+        [0.25, 0.75, 1.25, 1.75]
+        >>> round(float(result.stems["background"].std()), 3)
+        0.01
+
+        Separate three panned tones from two channels:
+
+        >>> tones = np.sin(np.outer([0.2, 0.5, 0.9], np.arange(8000)))
+        >>> mixing = np.array([[1, 0.7, 0], [0, 0.7, 1]])
+        >>> stems = sepkit.separate(mixing @ tones, 8000, mixing=mixing).stems
+        >>> [round(float(np.corrcoef(stem, tone)[0, 1]), 2) for stem, tone in zip(stems.values(), tones)]
+        [1.0, 1.0, 1.0]
     """
     recording = _recording(audio, sample_rate, "audio", _device(device, audio))
     models = {name: _model(model) for name, model in _named(dictionaries, "source").items()}
-    if isinstance(method, str):
-        method = choose_method(method, many_sources=bool(models) or mixing is not None or n_sources is not None)()
     known = [known] if _with_rate(known) else known
-    readings = tuple(
-        x for name, example in _named(known, "known").items() for x in _readings(name, example, recording.rate)
+    examples = tuple(x for name, own in _named(known, "known").items() for x in _examples(name, own, recording.rate))
+    given = request.checked(
+        examples=examples,
+        known_span=known_span,
+        models=models,
+        mixing=mixing,
+        n_sources=n_sources,
+        denoise=denoise,
+        solver=solver,
+        seed=seed,
     )
-    matrix = None if mixing is None else checked_mixing(mixing)
-    fitted = Task(method, readings, checked_spans(known_span), models, matrix, n_sources, denoise, solver, seed).fit(
-        recording
-    )
+    method = request.choose_method(method, many_sources=given.many_sources)() if isinstance(method, str) else method
+    request.check_job(method, given)
+    fitted = request.fit(method, given, recording)
     pieces, totals = [], Totals()
     for piece in stream(fitted, recording):
         pieces.append(piece.parts.stems)
@@ -119,7 +145,7 @@ def separate(
     stems = {}
     for name in pieces[0]:
         stem = torch.cat([own[name] for own in pieces], -1)
-        stem = stem[0] if np.ndim(audio) == 1 or name in fitted.notes.details.get("sources", ()) else stem
+        stem = stem[0] if np.ndim(audio) == 1 or name in fitted.notes.sources else stem
         stems[name] = _like(stem, audio)
     return Result(stems, totals.events, fitted.notes.details, fitted.notes.warnings + totals.warnings)
 
@@ -134,7 +160,7 @@ def _with_rate(example: Any) -> bool:
     return isinstance(example, tuple) and len(example) == 2 and np.ndim(example[1]) == 0 < np.ndim(example[0])
 
 
-def _readings(name: str, example: Any, rate: int) -> list[examples.Reading]:
+def _examples(name: str, example: Any, rate: int) -> list[Example]:
     if isinstance(example, str | os.PathLike):
         from sepkit.io.known import read_examples  # arrays alone need no codec
 
@@ -142,7 +168,7 @@ def _readings(name: str, example: Any, rate: int) -> list[examples.Reading]:
     samples, rate = example if _with_rate(example) else (example, rate)
     heard = _recording(samples, rate, origin := f"the example {name}")
     require(heard.n_channels <= heard.length, f"{origin} has more channels than samples (is time last?)")
-    return [examples.read(name, heard.read(0, heard.length), heard.rate, origin)]
+    return [Example.of(name, heard, origin)]
 
 
 def _model(model: SourceModel | str | os.PathLike[str]) -> SourceModel:
@@ -161,11 +187,19 @@ def train(
     seed: int = 0,
     **settings: Any,
 ) -> SourceModel:
-    """Learn one source's dictionaries from one or several arrays of it. `settings` are those of `Training`."""
+    """Learn one source's dictionaries from one or several arrays of it. `settings` are those of `Training`.
+
+    Examples:
+        >>> import numpy as np, sepkit
+        >>> siren = np.sin(np.cumsum(0.5 + 0.2 * np.sin(np.arange(16_000) / 900)))
+        >>> model = sepkit.train(siren, 8000, frame_s=0.004, n_atoms=12, n_exemplars=20, steps=3)
+        >>> tuple(model.atoms.shape)
+        (12, 32)
+    """
     clips = [audio] if isinstance(audio, np.ndarray | Tensor) else list(audio)
     recordings = [_recording(clip, sample_rate, "audio", _device(device, clip)) for clip in clips]
     library = Library.of(*utterances_of(recordings), Training(**settings), require_seed(seed))
     state = library.first_state()
-    for _ in library.learn(state, choose_solver(solver)):
+    for _ in library.learn(state, request.choose_solver(solver, learning=True)):
         pass
     return library.model(library.reduce(state.atoms))

@@ -6,7 +6,7 @@ import sepkit
 from sepkit.methods import METHODS, BasisPursuit, McaDct, Rpca
 from sepkit.solvers import CODERS, basis_pursuit, lasso
 from tests.helpers import RATE, mistakes, stun, voice
-from tests.pulses.test_varying_pulses import arcs
+from tests.pulses.test_incoherent import arcs
 
 
 def unmoved(work):
@@ -78,6 +78,6 @@ def test_a_method_whose_frames_did_not_converge_says_so(talkers, monkeypatch):
     assert not warnings(method=McaDct()) and "did not converge" in warnings(method=Rpca(max_iter=10))
     monkeypatch.setitem(CODERS, "auto", hurried(lasso))
     assert "did not converge" in warnings(method="mca_dct") and "did not converge" in warnings(method="sbmca")
-    monkeypatch.setattr("sepkit.mixtures.programme.basis_pursuit", hurried(basis_pursuit))
+    monkeypatch.setattr("sepkit.dictionaries.programme.basis_pursuit", hurried(basis_pursuit))
     result = sepkit.separate(talkers[1].sum(0)[:1000], 8000, dictionaries=talkers[0], method=BasisPursuit())
     assert "did not converge" in " ".join(result.warnings)

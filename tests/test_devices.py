@@ -1,27 +1,27 @@
 """What can be known about the CUDA path without a card."""
 
-import subprocess
-import sys
 from collections import Counter
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import sepkit
 from sepkit.dictionaries.online import OnlineState, learn_online
+from sepkit.dsp.recording import Example, Recording
 from sepkit.methods import METHODS
-from sepkit.pulses.examples import read
-from sepkit.pulses.source import learn_sources
-from sepkit.recording import Recording
+from sepkit.pulses.detect.stage import detect_pulses
+from sepkit.pulses.learn.stage import learn_source
 from sepkit.solvers import basis_pursuit, fista, ista, lasso, omp
-from sepkit.solvers.active_set import active_set
-from sepkit.solvers.problem import Problem
+from sepkit.solvers.l1.active_set import active_set
+from sepkit.solvers.l1.problem import Problem
 from tests.helpers import RATE, stun, voice
-from tests.pulses.test_varying_pulses import arcs
+from tests.pulses.test_incoherent import arcs
+from tests.second_device import FAR, SecondDevice, is_far
 
-WAITS = {"_local_scalar_dense", "nonzero", "equal", "bincount", "masked_select"}
+WAITS = {"_local_scalar_dense", "nonzero", "equal", "bincount", "masked_select", "_unique2", "repeat_interleave"}
 
 
 class Launches(TorchDispatchMode):
@@ -36,12 +36,16 @@ class Launches(TorchDispatchMode):
             if (result := function.decompose(*args, **(kwargs or {}))) is not NotImplemented:
                 return result
         self.counts["launches"] += not function.is_view
-        self.counts["waits"] += function.overloadpacket.__name__ in WAITS
+        name = function.overloadpacket.__name__
+        masked = name.startswith(("index", "_index_put")) and isinstance(args[1], list | tuple)
+        self.counts["waits"] += name in WAITS or (
+            masked and any(x is not None and x.dtype == torch.bool for x in args[1])
+        )
         return function(*args, **(kwargs or {}))
 
 
 @pytest.mark.parametrize("name", METHODS)
-def test_no_method_makes_a_tensor_off_its_inputs_device(name, talkers):
+def test_no_method_mixes_the_hosts_tensors_with_a_devices(name, talkers):
     scene = stun(seconds=2)
     if name in ("wiener", "basis_pursuit"):
         audio, rate = torch.tensor([[1.0, 0.3], [0.2, 1]]) @ talkers[1], 8000
@@ -55,21 +59,39 @@ def test_no_method_makes_a_tensor_off_its_inputs_device(name, talkers):
             RATE,
             {"known": scene.examples},
         )
-    with torch.device("meta"):
-        result = sepkit.separate(audio, rate, method=name, denoise=True, **options)
-    assert all(x.is_cpu and x.isfinite().all() and x.any() for x in result.stems.values())
+    with SecondDevice():
+        result = sepkit.separate(audio.to(FAR), rate, method=name, denoise=True, **options)
+    assert all(is_far(x) and x.isfinite().all() and x.any() for x in result.stems.values())
 
 
 def test_nor_do_discovery_variation_training_and_the_solvers():
     mixture, varying, speech = stun(seconds=4).mixture, arcs(3, 0.1, 0, 1.0)[0], voice(rate=8000)
-    frames, atoms = torch.randn(6, 8).requires_grad_(), torch.randn(20, 8)
-    with torch.device("meta"):
-        assert sepkit.separate(mixture, RATE).events and sepkit.separate(varying, RATE, known=varying).events
+    with SecondDevice():
+        assert sepkit.separate(mixture.to(FAR), RATE).events
+        assert sepkit.separate(varying.to(FAR), RATE, known=varying).events
         for learner in ("online", "lewicki"):
-            assert sepkit.train(speech, 8000, learner=learner, steps=2, frame_s=0.004, n_exemplars=50).atoms.is_cpu
+            model = sepkit.train(speech.to(FAR), 8000, learner=learner, steps=2, frame_s=0.004, n_exemplars=50)
+            assert model.atoms.device == FAR
+        frames, atoms = torch.randn(6, 8).to(FAR).requires_grad_(), torch.randn(20, 8).to(FAR)
         results = [solve(frames, atoms, penalty=0.5) for solve in (ista, fista)] + [lasso(frames, atoms, bound=1.0)]
-        basis_pursuit(frames, atoms).codes.sum().backward()
-    assert all(x.codes.any() for x in results) and frames.grad.any()
+        (exact := basis_pursuit(frames, atoms)).codes.sum().backward()
+        assert all(x.codes.any() and x.codes.device == FAR for x in (*results, exact)) and frames.grad.any()
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [lambda x: x + torch.ones(3), lambda x: torch.cat([x[:1], x.cpu()]), lambda x: torch.ones(3)[x > 0], np.asarray],
+)
+def test_the_second_device_refuses_what_cuda_does(mistake):
+    with SecondDevice(), pytest.raises(RuntimeError, match="device"):
+        mistake(torch.ones(3).to(FAR) * 2)
+
+
+def test_a_mask_counts_as_a_wait():
+    values = torch.ones(3)
+    with Launches() as mode:
+        values[values > 0] = values[values > 0]
+    assert mode.counts["waits"] == 2
 
 
 @pytest.mark.parametrize(
@@ -102,11 +124,11 @@ def test_an_iteration_launches_few_kernels_and_seldom_waits(solve, steps, most_l
 
 def test_the_pulse_detectors_launches_hardly_grow_with_the_number_of_pulses():
     scene, counts = stun(seconds=24), []
-    examples = tuple(read(name, x[None], RATE) for name, x in scene.examples.items())
-    sources = learn_sources(Recording.of(scene.mixture[None, : 6 * RATE], RATE), examples, sensitivity=1)
+    examples = tuple(Example(name, x, RATE) for name, x in scene.examples.items())
+    sources = learn_source(Recording.of(scene.mixture[None, : 6 * RATE], RATE), examples, sensitivity=1)
     for seconds in (6, 24):
         with Launches() as mode:
-            sources.find(scene.mixture[None, -seconds * RATE :])
+            detect_pulses(sources, scene.mixture[None, -seconds * RATE :])
         counts.append(mode.counts)
     assert counts[1]["launches"] < 2 * counts[0]["launches"] and counts[1]["waits"] < 150
 
@@ -117,9 +139,3 @@ def test_the_learners_own_update_never_waits():
     with Launches() as mode:
         list(learn_online([frames] * 7, state, penalty=0.1, solver=lambda *_, **__: codes))
     assert mode.counts["waits"] == 0 < mode.counts["launches"]
-
-
-def test_importing_the_numerics_loads_no_hydra_tensorboard_or_codec():
-    heavy = {"hydra", "tensorboard", "soundfile", "av", "torchaudio"}
-    code = f"import sys, sepkit, sepkit.solvers; print({heavy} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

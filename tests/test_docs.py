@@ -3,13 +3,14 @@ import shlex
 from dataclasses import fields
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 from sepkit.cli.config import Separate, Train
 from sepkit.methods import METHODS
-from tests.helpers import ROOT, run, stun, voice, write
-from tests.io.test_audio import write_container
+from tests.helpers import ROOT, read, run, snr, stun, summary, voice, write
+from tests.io.audio.test_files import write_container
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BRIEFLY = {
@@ -36,6 +37,23 @@ def users_files(tmp_path, monkeypatch):
     for name, samples in {"alice/1": voices[0], "bob/1": voices[1], "mix": voices[:2].sum(0), "stereo": stereo}.items():
         write(f"{name}.wav", samples, 8000)
     Path("mixing.csv").write_text(blocks(ROOT / "docs/talkers.md", "csv")[0])
+    return scene, voices
+
+
+def check_result(folder, scene, voices):
+    """Every example must do what its page says, on the files that `users_files` made."""
+    facts = summary(folder)
+    name, start = Path(facts["input"]).stem, facts["audio"]["start_s"]
+    if name == "example":
+        assert facts["scores"]["stems"]["known"]["snr_db"] > (0 if facts["method"] == "nnsc" else 8)
+    elif name in ("stereo", "mix"):
+        stems = {path.stem: read(path) for path in folder.glob("*.wav") if path.stem != "residual"}
+        likeness = np.abs(np.corrcoef(np.vstack([voices, *stems.values()]))[: len(voices), len(voices) :])
+        assert len(stems) == 2 + (name == "stereo") and likeness.max(0).min() > (0.9 if name == "stereo" else 0.6)
+        assert "alice" not in stems or likeness[:, list(stems).index("alice")].argmax() == 0
+    else:
+        inside = (scene.onsets_s >= start) & (scene.onsets_s < start + facts["audio"]["duration_s"])
+        assert facts["pulses"] == pytest.approx(int(inside.sum()), abs=1), folder
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -43,8 +61,14 @@ def test_a_pages_commands_examples_and_links_work(page, users_files):
     for line in "".join(blocks(page, "sh")).splitlines():
         if match := re.search(r"(?:^|&& )sepkit-(separate|train)(.*)", line):
             assert not run(match[1], *shlex.split(match[2], comments=True), *BRIEFLY[match[1]]), line
+    for path in Path().rglob("summary.json"):
+        check_result(path.parent, *users_files)
+    names = {}
     for code in blocks(page, "python"):
-        exec(code, {})
+        exec(code, names)
+    if names:
+        assert snr(0.01 * users_files[0].background, names["background"]) > 0 and Path("alice.safetensors").exists()
+        assert names["result"].converged.all() and names["atoms"].grad.any()
     for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8")):
         assert (page.parent / link).exists()
 

@@ -7,7 +7,7 @@ from common import speech
 
 from sepkit import scenes
 from sepkit.dictionaries import fixed
-from sepkit.kernels import unit
+from sepkit.dsp.tensors import unit
 
 THREADS = torch.get_num_threads()
 HEADER = ("work", "sepkit", "peer", "its time", "lead", "target", "accuracy")

@@ -13,11 +13,11 @@ from races import learned_problem, programme, pulse_problem, unit_frames
 from sepkit import scenes
 from sepkit.dictionaries.learner import first_atoms, minibatches
 from sepkit.dictionaries.online import OnlineState, learn_online
-from sepkit.kernels import inner
+from sepkit.dsp.tensors import inner
 from sepkit.solvers import basis_pursuit, lasso, omp
 
 HEADER = ("work", "launches", "waits", "GFLOP", "GB", "ms", "share of the product rate", "share of the copy rate")
-WAITS = {"_local_scalar_dense", "item", "is_nonzero", "nonzero", "equal", "bincount", "masked_select"}
+WAITS = {"_local_scalar_dense", "item", "is_nonzero", "nonzero", "equal", "bincount", "masked_select", "_unique2"}
 PICKS = {"gather", "index", "index_select", "_embedding_bag_forward_only", "embedding_bag", "_embedding_bag"}
 PUTS = {"scatter_", "scatter_add_", "index_copy_", "index_put_"}
 
@@ -63,7 +63,8 @@ class Tally(TorchDispatchMode):
             )
             self.counts["operations"] += operations(name, args, first)
             self.counts["launches"] += 1
-            self.counts["waits"] += name in WAITS
+            masks = [x for x in tree_leaves(args[1:2]) if torch.is_tensor(x) and x.dtype == torch.bool]
+            self.counts["waits"] += name in WAITS or (name.startswith("index") and bool(masks))
         return result
 
 

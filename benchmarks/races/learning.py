@@ -70,7 +70,7 @@ def on_spams():
 
     def code(frames, atoms, *, penalty, **_):
         codes = torch.tensor(spams_lasso(columns(frames), columns(atoms), penalty).toarray().T).to(frames)
-        return SparseCode(codes, None, None)
+        return SparseCode(codes, torch.ones(len(codes), dtype=torch.bool), None)
 
     def learn(batches, state, *, penalty, solver):
         batches = list(batches)
@@ -88,7 +88,7 @@ def on_spams():
         state.atoms, state.step = torch.tensor(atoms.T).to(state.atoms), state.step + len(batches)
         return []
 
-    with mock.patch.dict(CODERS, auto=code), mock.patch("sepkit.methods.sbmca.learn_online", learn):
+    with mock.patch.dict(CODERS, auto=code), mock.patch("sepkit.methods.papers.sbmca.learn_online", learn):
         yield
 
 

@@ -12,8 +12,8 @@ from hydra.core.config_store import ConfigStore
 
 from sepkit.cli.config import PATH_KEYS
 from sepkit.errors import require
-from sepkit.machine import choose_device
-from sepkit.task import choose_method, choose_solver
+from sepkit.pipeline.machine import choose_device
+from sepkit.pipeline.request import choose_method, choose_solver
 
 ESCAPED = "escaped:"
 ITEM = re.compile(r"""\s*(?:"([^"]*)"|'([^']*)'|(\[[^\]]*\]|[^,]+?))\s*(?:,|$)""")

@@ -6,11 +6,11 @@ from typing import Any
 from hydra.core.config_store import ConfigStore
 from omegaconf import MISSING
 
+from sepkit.dictionaries.finetuning import Finetuning
 from sepkit.dictionaries.library import Training
 from sepkit.errors import require
 from sepkit.methods import METHODS, Separator
-from sepkit.mixtures.finetuning import Finetuning
-from sepkit.task import choose_method
+from sepkit.pipeline.request import choose_method
 
 PATH_KEYS = ("input", "output", "known", "dictionaries", "mixing", "reference", "scene.speaker")
 

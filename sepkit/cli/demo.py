@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from sepkit import scenes
+from sepkit.dsp.resampling import resample
 from sepkit.errors import require, require_seed
 from sepkit.io.audio import StemWriter, holds_audio, open_audio
 from sepkit.io.files import about, expand
-from sepkit.resampling import resample
 
 VOICES = Path(__file__).resolve().parents[1] / "voices"
 STUN_RATE = 16_000

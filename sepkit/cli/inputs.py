@@ -12,7 +12,7 @@ from sepkit.dictionaries.source_model import SourceModel
 from sepkit.io import models
 from sepkit.io.files import expand
 from sepkit.io.matrix import read_matrix
-from sepkit.task import checked_mixing
+from sepkit.pipeline.request import checked_mixing
 
 log = logging.getLogger(__name__)
 

@@ -16,18 +16,17 @@ from pathlib import Path
 from typing import Any
 
 import hydra
-import torch
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from sepkit import machine
 from sepkit.cli.arguments import for_hydra, restored
 from sepkit.cli.config import PATH_KEYS
 from sepkit.errors import InputError
 from sepkit.io.files import RESULT_MARK
+from sepkit.pipeline import machine
 from sepkit.reporting.board import Board
 
 log = logging.getLogger("sepkit")
@@ -129,8 +128,7 @@ def launch(task: Callable[[DictConfig], float], name: str, keys: Any) -> None:
     """Run a Hydra task on this process's command line, and exit with one plain message if the user erred."""
     os.environ["HYDRA_FULL_ERROR"] = "1"  # which makes Hydra raise, where it would print a traceback
     gc.freeze()  # searching the loaded modules for garbage, again at exit, takes a third of a second
-    if (cores := machine.cores()) < torch.get_num_threads():
-        torch.set_num_threads(cores)
+    machine.tune_process(machine.cores())
     try:
         with plain_errors():
             sys.argv[1:] = for_hydra(sys.argv[1:], [x.name for x in fields(keys)])

@@ -10,21 +10,21 @@ from typing import Any
 from omegaconf import DictConfig
 from tqdm import tqdm
 
-from sepkit.batch import run_batch
+from sepkit.batch.index import Row, shortened, update_index
+from sepkit.batch.job import Item, Job, Outcome
+from sepkit.batch.running import run_batch
 from sepkit.cli import demo
 from sepkit.cli.arguments import paths
 from sepkit.cli.config import Separate, build_method
 from sepkit.cli.inputs import listed, mixing_of, models_of
 from sepkit.cli.launch import Run, Verdict, launch, log, run_job, show_table
 from sepkit.errors import require
-from sepkit.index import Row, shortened, update_index
 from sepkit.io import audio, models
 from sepkit.io.files import expand, sha256
 from sepkit.io.known import read_examples
 from sepkit.io.results import result_folders
-from sepkit.job import Item, Job, Outcome
-from sepkit.machine import choose_device
-from sepkit.task import Task, checked_spans
+from sepkit.pipeline.machine import choose_device
+from sepkit.pipeline.request import check_job, checked
 
 MOST_SHOWN = 4
 """Files of a batch whose pictures and audio go to TensorBoard."""
@@ -42,23 +42,24 @@ def plan(config: dict[str, Any], output: Path) -> Job:
     known = expand(paths(config["known"]), lambda x: models.is_model(x) or audio.holds_audio(x), "known").files
     named, model_files = models_of(config["dictionaries"])
     mixing = mixing_of(config["mixing"], list(named))
-    method = build_method(
-        config["method"], many_sources=bool(named or mixing is not None or config["n_sources"] is not None)
-    )
     examples = tuple(example for path in known for example in read_examples(path, path.stem))
     keys = {key: config[key] for key in ("n_sources", "denoise", "solver", "seed")}
-    task = Task(method, examples, checked_spans(config["known_span"]), named, mixing, **keys)
+    given = checked(examples=examples, known_span=config["known_span"], models=named, mixing=mixing, **keys)
+    method = build_method(config["method"], many_sources=given.many_sources)
+    check_job(method, given)
     used = {str(path): sha256(path) for path in (*known, *model_files)}
     settings = asdict(method)  # type: ignore[call-overload]
     identity = (
         keys | {key: config[key] for key in ("start", "end", "track")} | {"method": [type(method).__name__, settings]}
     )
-    identity |= {"spans": task.spans, "mixing": None if mixing is None else mixing.tolist()}
+    identity |= {"spans": given.spans, "mixing": None if mixing is None else mixing.tolist()}
     identity["used"] = [[path.stem, used[str(path)]] for path in (*known, *model_files)]
     reference = Path(config["reference"]).expanduser().absolute() if config["reference"] else None
     require(not reference or reference.is_dir(), f"reference: {config['reference']} is not a folder")
     resolved = config | {"method": {"name": config["method"]["name"], **settings}}
-    return Job(task, output, resolved, identity, used, reference, start, end, config["track"], config["overwrite"])
+    return Job(
+        method, given, output, resolved, identity, used, reference, start, end, config["track"], config["overwrite"]
+    )
 
 
 def items_of(job: Job, inputs: list[Path]) -> list[Item]:
@@ -129,9 +130,9 @@ def work(run: Run) -> Verdict:
     try:
         for outcome in tqdm(batch, total=len(items), unit="file", leave=False, disable=len(items) == 1 or None):
             outcomes.append(outcome)
-            if outcome.insight and outcome.summary:
+            if outcome.board_data and outcome.summary:
                 suffix = f"/{places[outcome.item] + 1}" if len(items) > 1 else ""
-                run.board.separation(outcome.insight, outcome.summary["scores"], suffix)
+                run.board.separation(outcome.board_data, outcome.summary["scores"], suffix)
     finally:
         index = update_index(output, outcomes) if outcomes else None
     outcomes.sort(key=lambda outcome: places[outcome.item])

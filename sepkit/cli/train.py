@@ -21,19 +21,19 @@ from sepkit.cli.arguments import paths
 from sepkit.cli.config import Train
 from sepkit.cli.inputs import listed, mixing_of, models_of
 from sepkit.cli.launch import Run, Verdict, launch, log, run_job
+from sepkit.dictionaries.finetuning import Finetuning, Trial
 from sepkit.dictionaries.learner import Progress
-from sepkit.dictionaries.library import Library, Training, block_errors, utterances_of
+from sepkit.dictionaries.library import Library, Training, unexplained, utterances_of
+from sepkit.dsp.recording import Recording
+from sepkit.dsp.tensors import generator, shuffled
 from sepkit.errors import InputError, require, require_seed
 from sepkit.io import audio, models
 from sepkit.io.files import about, sha256
 from sepkit.io.known import read_examples
-from sepkit.kernels import generator, shuffled
-from sepkit.machine import choose_device
-from sepkit.mixtures.finetuning import Finetuning, Tuner
-from sepkit.recording import Recording
+from sepkit.pipeline.machine import choose_device
+from sepkit.pipeline.request import check_layout, choose_solver
+from sepkit.pulses.examples.reading import read
 from sepkit.reporting.board import atom_sheet, pruning_curve
-from sepkit.resampling import resample
-from sepkit.task import check_layout, choose_solver
 
 CHECKPOINT_S = 1.0
 MOST_FILES = 400
@@ -138,11 +138,13 @@ def train_source(run: Run) -> Verdict:
     state, checkpoint = library.first_state(), Checkpoint(path.with_name(f".{path.name}.checkpoint"), fingerprint)
     if saved := checkpoint.load():
         state = type(state)(**{name: x.to(device) for name, x in saved[0].items()}, step=saved[1])
-    for _ in watched(run, library.learn(state, choose_solver(config["solver"])), state.step, settings.steps):
+    for _ in watched(
+        run, library.learn(state, choose_solver(config["solver"], learning=True)), state.step, settings.steps
+    ):
         checkpoint.keep({name: x for name, x in vars(state).items() if name != "step"}, state.step)
     reduction = library.reduce(state.atoms)
     model = library.model(reduction)
-    errors, codes = block_errors(library.held_out, model.atoms)
+    errors, codes = unexplained(library.held_out, model.atoms)
     figures = {"held_out_error": float(errors.mean()), "atoms_kept": len(model.atoms)}
     curve = {"sizes": reduction.sizes, "errors": reduction.errors}
     models.save_model(
@@ -170,7 +172,7 @@ def train_templates(run: Run) -> Verdict:
     path, fingerprint = model_path(run, "templates"), fingerprint_of(files, [x.stem for x in files])
     if facts := finished(path, "templates", fingerprint, overwrite=run.config["overwrite"]):
         return Verdict(facts["figures"], path.parent)
-    readings = [reading for file in files for reading in read_examples(file, file.stem)]
+    readings = [read(example) for file in files for example in read_examples(file, file.stem)]
     left = [(x.audio - x.templates.render(x.pulses, len(x.audio))[0]).norm() / x.audio.norm() for x in readings]
     figures = {
         "error": float(torch.stack(left).square().mean()),
@@ -204,27 +206,19 @@ def finetune(run: Run) -> Verdict:
     if all(done) and done[0]:
         return Verdict(done[0]["figures"], folder)
 
-    first = min(named.values(), key=lambda model: model.atom_rate)
-    originals = [model.to(device).at(first.atom_rate, first.atoms.shape[1]) for model in named.values()]
-    sources = [
-        resample(torch.cat(pieces), rate, first.atom_rate)
-        for pieces, rate in (read_utterances(own, device) for own in files)
-    ]
-    spare = min(10 * first.atom_rate, *(len(x) // 6 for x in sources))
-    require(spare >= first.atom_rate // 4, "task=finetune needs at least two seconds of each source")
-    held_out, sources = torch.stack([x[-spare:] / x.std() for x in sources]), [x[:-spare] / x.std() for x in sources]
-    tuner = Tuner(originals, mixing.to(device), settings)
-    before, checkpoint = tuner.score(held_out), Checkpoint(folder / ".finetune.checkpoint", fingerprint)
+    heard = [(torch.cat(pieces), rate) for pieces, rate in (read_utterances(own, device) for own in files)]
+    trial = Trial.of(list(named.values()), heard, mixing.to(device), settings)
+    tuner, before, checkpoint = trial.tuner, trial.before, Checkpoint(folder / ".finetune.checkpoint", fingerprint)
     if saved := checkpoint.load():
         tuner.restore(*saved)
-    for _ in watched(run, tuner.learn(sources, config["seed"]), tuner.step, settings.steps):
+    for _ in watched(run, tuner.learn(trial.heard, config["seed"]), tuner.step, settings.steps):
         checkpoint.keep(tuner.state(), tuner.step)
-    after = tuner.score(held_out)
+    best, after = trial.verdict()
     log.info("SNR on held-out mixtures: %.2f dB before, %.2f dB after (%+.2f dB).", before, after, after - before)
     if after < before:
         log.info("Tuning did not help, so the models are saved as they were.")
     figures = {"held_out_error": 10 ** (-max(before, after) / 10), "snr_gain_db": after - before}
-    for name, path, model in zip(named, targets, tuner.models() if after >= before else originals, strict=True):
+    for name, path, model in zip(named, targets, best, strict=True):
         models.save_model(model, path, settings=asdict(settings), fingerprint=fingerprint, figures=figures)
         run.board.picture(f"atoms/{name}", atom_sheet(model.atoms))
     checkpoint.path.unlink(missing_ok=True)

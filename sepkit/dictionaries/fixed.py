@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from sepkit.framing import cut_at, sine_window
-from sepkit.kernels import ramp, unit
+from sepkit.dsp.framing import cut_at, sine_window
+from sepkit.dsp.tensors import ramp, unit
 
 
 def dct(size: int, like: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from sepkit.kernels import gaussian, generator, shuffled, unit
+from sepkit.dsp.tensors import gaussian, generator, shuffled, unit
 
 
 @dataclass(frozen=True)

@@ -13,12 +13,12 @@ from sepkit.dictionaries.learner import Progress, first_atoms, minibatches
 from sepkit.dictionaries.lewicki import LewickiState, learn_lewicki
 from sepkit.dictionaries.online import OnlineState, learn_online
 from sepkit.dictionaries.source_model import SourceModel, training_frames
+from sepkit.dsp.framing import Frames, blur
+from sepkit.dsp.recording import Recording
+from sepkit.dsp.resampling import resample
+from sepkit.dsp.tensors import generator, indices, shuffled, unit
 from sepkit.errors import require, require_settings
-from sepkit.framing import Frames, blur
-from sepkit.kernels import generator, indices, shuffled, unit
-from sepkit.recording import Recording
-from sepkit.resampling import resample
-from sepkit.solvers import Coder, lasso, omp
+from sepkit.solvers import Coder, omp, rough_lasso
 
 UTTERANCE_S, MOST_AUDIO_S = 4.0, 300.0
 MOST_ATOMS = 8192
@@ -94,7 +94,7 @@ class Reduction:
         return pruning.reduced(self.atoms, self.order, size)
 
 
-def block_errors(frames: Tensor, atoms: Tensor) -> tuple[Tensor, Tensor]:
+def unexplained(frames: Tensor, atoms: Tensor) -> tuple[Tensor, Tensor]:
     """The share of each frame's energy that a few atoms (one per 16 samples) leave, and the codes."""
     codes = omp(frames, atoms, n_nonzero=max(1, min(len(atoms), frames.shape[-1] // 16))).codes
     return (frames - codes @ atoms).square().sum(-1) / frames.square().sum(-1), codes
@@ -146,7 +146,7 @@ class Library:
         spanning = fixed.dct(size, self.frames).expand(len(self.frames), -1, -1)
         return LewickiState(torch.cat([spanning, first_atoms(self.frames, max(count - size, size // 4), self.seed)], 1))
 
-    def learn(self, state: OnlineState | LewickiState, solver: Coder = lasso) -> Iterator[Progress]:
+    def learn(self, state: OnlineState | LewickiState, solver: Coder = rough_lasso) -> Iterator[Progress]:
         """Take the steps that `state` has not yet taken."""
         batches = minibatches(self.frames, self.settings.batch_size, range(state.step, self.settings.steps), self.seed)
         if isinstance(state, OnlineState):
@@ -157,7 +157,7 @@ class Library:
         atoms = unit(bases.flatten(0, -2))
         order = pruning.removal_order(atoms)
         sizes = sorted({max(1, round(len(atoms) * k / 24)) for k in range(1, 25)})
-        errors = [float(block_errors(self.held_out, pruning.reduced(atoms, order, size))[0].mean()) for size in sizes]
+        errors = [float(unexplained(self.held_out, pruning.reduced(atoms, order, size))[0].mean()) for size in sizes]
         return Reduction(atoms, order, sizes, errors)
 
     def model(self, reduction: Reduction) -> SourceModel:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from sepkit.kernels import gaussian, generator, tiny, unit
+from sepkit.dsp.tensors import gaussian, generator, tiny, unit
 
 
 def nnsc(

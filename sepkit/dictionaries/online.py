@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from sepkit.dictionaries.learner import Progress, clip_norms
-from sepkit.kernels import inner, tiny, unit
-from sepkit.solvers import Coder, lasso
-from sepkit.solvers.lasso import rough_lasso
+from sepkit.dsp.tensors import inner, tiny, unit
+from sepkit.solvers import Coder, rough_lasso
 
 ATOM_STEPS = 6
 PATIENCE = 5
@@ -46,7 +45,7 @@ def learn_online(
     state: OnlineState,
     *,
     penalty: float,
-    solver: Coder = lasso,
+    solver: Coder = rough_lasso,
     forgetting: float = 10.0,
     tol: float = 0.05,
 ) -> Iterator[Progress]:
@@ -61,10 +60,7 @@ def learn_online(
         tol: The coder's tolerance; rough codes teach as well as exact ones.
     """
     for frames in batches:
-        if solver is lasso:
-            codes = rough_lasso(frames, state.atoms, penalty=penalty, tol=tol)
-        else:
-            codes = solver(frames, state.atoms, penalty=penalty, tol=tol).codes
+        codes = solver(frames, state.atoms, penalty=penalty, tol=tol).codes
         residual = frames - inner(codes, state.atoms.mT)
         errors = residual.norm(dim=-1)
         state.step += 1

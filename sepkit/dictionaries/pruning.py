@@ -6,8 +6,8 @@ import math
 import torch
 from torch import Tensor
 
+from sepkit.dsp.tensors import indices, inner, unit
 from sepkit.errors import require
-from sepkit.kernels import indices, inner, unit
 
 TABLE_WIDTH = 16
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from sepkit.dictionaries import fixed
-from sepkit.framing import Frames
-from sepkit.resampling import resample
+from sepkit.dsp.framing import Frames
+from sepkit.dsp.resampling import resample
 
 
 @dataclass(frozen=True)

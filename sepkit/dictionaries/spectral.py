@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sepkit.convoy import shared
-from sepkit.framing import Frames
-from sepkit.kernels import chunk_rows, gaussian, generator, indices, inner, power, ramp, shuffled, tiny
+from sepkit.dsp.framing import Frames
+from sepkit.dsp.tensors import chunk_rows, gaussian, generator, indices, inner, power, ramp, shuffled, tiny
 
 FRAME_S = (0.048, 0.096)
 CORNER_HZ = 800.0
@@ -83,7 +82,6 @@ def moments(audio: Tensor, bands: Bands) -> Tensor:
     return found[size > 0.1 * size.mean()]
 
 
-@shared
 def explain(targets: Tensor, dictionaries: list[Tensor], steps: int = 12) -> Tensor:
     """Split non-negative rows among dictionaries, by sparse coding under the Kullback-Leibler divergence.
 

@@ -14,10 +14,10 @@ from torch import Tensor
 
 from sepkit.dictionaries import spectral
 from sepkit.dictionaries.source_model import SourceModel
+from sepkit.dsp.recording import Example
 from sepkit.errors import InputError, require
 from sepkit.io.files import about, whole_file
-from sepkit.pulses.examples import Reading
-from sepkit.pulses.templates import Pulses, Templates
+from sepkit.pulses.examples.reading import ExamplePulses
 
 FORMAT_VERSION = 2
 SUFFIX = ".safetensors"
@@ -81,7 +81,7 @@ def load_model(path: Path) -> SourceModel:
         )
 
 
-def save_templates(readings: list[Reading], path: Path, **facts: Any) -> None:
+def save_templates(readings: list[ExamplePulses], path: Path, **facts: Any) -> None:
     tensors: dict[str, Tensor] = {}
     for k, reading in enumerate(readings):
         pulses = reading.pulses
@@ -97,13 +97,9 @@ def save_templates(readings: list[Reading], path: Path, **facts: Any) -> None:
     write(Path(path), "templates", tensors, examples=examples, **facts)
 
 
-def load_templates(path: Path) -> list[Reading]:
-    with opened(Path(path), "templates") as (tensors, facts), torch.device("cpu"):
+def load_templates(path: Path) -> list[Example]:
+    """The examples. Their templates and pulses are read from them again, as from any other."""
+    with opened(Path(path), "templates") as (tensors, facts):
         return [
-            Reading(
-                Templates(tensors[f"{k}.waves"], tuple(example["names"]), example["sample_rate"]),
-                tensors[f"{k}.audio"],
-                Pulses.at(tensors[f"{k}.time"], tensors[f"{k}.kind"], tensors[f"{k}.gain"]),
-            )
-            for k, example in enumerate(facts["examples"])
+            Example(x["names"][0], tensors[f"{k}.audio"], x["sample_rate"]) for k, x in enumerate(facts["examples"])
         ]

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from sepkit.dsp.events import Burst, Events
 from sepkit.errors import require
-from sepkit.pulses.events import Burst, Events
 
 LONGEST_TEXT = 2**17
 NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?", re.IGNORECASE)

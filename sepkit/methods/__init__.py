@@ -1,11 +1,11 @@
 """The separation methods. Each is a frozen dataclass of settings that follows `Separator`."""
 
-from sepkit.methods.baselines import LowrankSparse, Nnsc, Rpca, Svd
-from sepkit.methods.mca import McaDct, McaIdentity
+from sepkit.methods.papers.baselines import LowrankSparse, Nnsc, Rpca, Svd
+from sepkit.methods.papers.mca import McaDct, McaIdentity
+from sepkit.methods.papers.pursuit import BasisPursuit
+from sepkit.methods.papers.sbmca import Sbmca
 from sepkit.methods.protocol import Separator
 from sepkit.methods.pulse import Pulse
-from sepkit.methods.pursuit import BasisPursuit
-from sepkit.methods.sbmca import Sbmca
 from sepkit.methods.wiener import Wiener
 
 METHODS: dict[str, type[Separator]] = {

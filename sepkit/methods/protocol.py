@@ -1,29 +1,43 @@
 """What every separation method is: fitted on a bounded sample, then applied to one block at a time."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from torch import Tensor
 
 from sepkit.dictionaries.source_model import SourceModel
-from sepkit.pulses.events import Events
-from sepkit.pulses.examples import Reading
-from sepkit.pulses.templates import Templates
-from sepkit.recording import Recording
-from sepkit.solvers import Coder, lasso
+from sepkit.dsp.events import Events
+from sepkit.dsp.recording import Example, Recording
+from sepkit.solvers import Coder, lasso, rough_lasso
+
+REPEATING_SOUND, MANY_SOURCES = "a repeating sound", "many sources"
+"""A method's class may name one of these as its `job`. What is given for the other is then refused."""
 
 
 @dataclass(frozen=True)
 class Given:
-    """What the user knows and wants, at the recording's rate and on its device."""
+    """What the user knows and wants. A method gets it on the recording's device.
 
-    examples: tuple[Reading, ...] = ()
+    Attributes:
+        spans: Start and end, in seconds, of examples in the input. A method finds them cut out, among `examples`.
+        events: Pulses to remove in place of those that would be detected, timed from the recording's start.
+    """
+
+    examples: tuple[Example, ...] = ()
     models: dict[str, SourceModel] = field(default_factory=dict)
     mixing: Tensor | None = None
     n_sources: int | str | None = None
     denoise: bool = False
     solver: Coder = lasso
     seed: int = 0
+    learning_solver: Coder = rough_lasso
+    spans: dict[str, tuple[float, float]] = field(default_factory=dict)
+    events: Events | None = None
+
+    @property
+    def many_sources(self) -> bool:
+        return bool(self.models) or self.mixing is not None or self.n_sources is not None
 
 
 @dataclass(frozen=True)
@@ -54,15 +68,17 @@ class Notes:
     Attributes:
         details: Plain values for the summary.
         atoms: (n_atoms, size) dictionaries worth looking at.
-        templates: As `given` and as `adapted`.
+        templates: By stage, the name and (n_channels, length) waveform of each kind of event.
         unordered: Whether the stems' names say nothing about which source is which.
+        sources: The stems that are one-channel sources of a mixture, and not parts of each channel.
     """
 
     details: dict[str, Any] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     atoms: dict[str, Tensor] = field(default_factory=dict)
-    templates: dict[str, Templates] = field(default_factory=dict)
+    templates: dict[str, list[tuple[str, Tensor]]] = field(default_factory=dict)
     unordered: bool = False
+    sources: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -70,16 +86,18 @@ class Blocks:
     """In samples: a block's length, and the context on each side. Both are multiples of any frame grid.
 
     With `abreast`, `apply` may run on two threads at once. That suits blocks that take a moment, in short operations.
+    With `placed`, it is also told the sample of the recording at which its audio starts.
     """
 
     length: int
     margin: int
     abreast: bool = False
+    placed: bool = False
 
     @classmethod
-    def lasting(cls, seconds: float, margin_s: float, rate: int, grain: int = 1, *, abreast: bool = False) -> "Blocks":
+    def lasting(cls, seconds: float, margin_s: float, rate: int, grain: int = 1, **flags: bool) -> "Blocks":
         length, margin = (max(1, round(x * rate / grain)) * grain for x in (seconds, margin_s))
-        return cls(max(length, 2 * margin), margin, abreast)
+        return cls(max(length, 2 * margin), margin, **flags)
 
 
 class Fitted(Protocol):
@@ -89,8 +107,9 @@ class Fitted(Protocol):
     @property
     def notes(self) -> Notes: ...
 
-    def apply(self, audio: Tensor) -> Parts:
-        """Separate (n_channels, length) audio."""
+    @property
+    def apply(self) -> Callable[..., Parts]:
+        """`apply(audio)` separates (n_channels, length) audio; `apply(audio, start)` if the blocks are `placed`."""
 
 
 class Separator(Protocol):

@@ -1,15 +1,20 @@
 """The default method for a repeating source: fit each pulse against a locally whitened background."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from torch import Tensor
 
-from sepkit.denoising import Noise
+from sepkit.dsp.events import Events
+from sepkit.dsp.recording import Recording
+from sepkit.dsp.wiener import Noise
 from sepkit.errors import require_settings
-from sepkit.methods.protocol import Blocks, Given, Notes, Parts
+from sepkit.methods.protocol import REPEATING_SOUND, Blocks, Given, Notes, Parts
 from sepkit.methods.two_parts import denoised, noise_in, notes_on
-from sepkit.pulses.source import Sources, learn_sources
-from sepkit.recording import Recording
+from sepkit.pulses.detect.stage import detect_pulses, fit_listed
+from sepkit.pulses.learn.stage import learn_source
+from sepkit.pulses.remove.stage import remove_pulses
+from sepkit.pulses.source import Source
 
 
 @dataclass(frozen=True)
@@ -22,6 +27,7 @@ class Pulse:
         block_s: Seconds separated at a time.
     """
 
+    job: ClassVar[str] = REPEATING_SOUND
     sensitivity: float = 1.0
     variation: bool = True
     block_s: float = 120.0
@@ -30,25 +36,31 @@ class Pulse:
         require_settings(self, "method.")
 
     def fit(self, recording: Recording, given: Given) -> "FittedPulse":
-        sources = learn_sources(recording, given.examples, sensitivity=self.sensitivity, variation=self.variation)
-        noise = noise_in(recording, given, sources)
+        source = learn_source(recording, given.examples, sensitivity=self.sensitivity, variation=self.variation)
+        noise = noise_in(recording, given, source)
         # The margin holds the neighbours that vouch for a pulse at the block's edge.
-        blocks = Blocks.lasting(self.block_s, min(15.0, max(1.0, 3 * sources.period)), recording.rate, abreast=True)
-        return FittedPulse(sources, noise, blocks, notes_on(sources, noise))
+        margin_s = min(15.0, max(1.0, 3 * source.period))
+        blocks = Blocks.lasting(self.block_s, margin_s, recording.rate, abreast=True, placed=True)
+        return FittedPulse(source, given.events, noise, blocks, notes_on(source, noise))
 
 
 @dataclass(frozen=True)
 class FittedPulse:
-    sources: Sources
+    source: Source
+    listed: Events | None
     noise: Noise | None
     blocks: Blocks
     notes: Notes
 
-    def apply(self, audio: Tensor) -> Parts:
-        pulses, known = self.sources.find(audio)
-        background = audio - known
+    def apply(self, audio: Tensor, start: int) -> Parts:
+        source = self.source
+        if self.listed is None:
+            pulses = detect_pulses(source, audio)
+        else:
+            pulses = fit_listed(source, audio, self.listed.moved(-start / source.rate))
+        known = remove_pulses(source, audio, pulses)
+        stems = {"known": known, "background": audio - known}
         curves = {"evidence of each pulse": pulses.evidence[:1000].tolist()}
-        parts = Parts(
-            {"known": known, "background": background}, background, self.sources.events(pulses), curves=curves
+        return denoised(
+            Parts(stems, stems["background"], source.events(pulses), curves=curves), self.noise, source.rate
         )
-        return denoised(parts, self.noise, self.sources.rate)

@@ -4,18 +4,21 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from sepkit.denoising import Noise
+from sepkit.dsp.recording import Recording
+from sepkit.dsp.wiener import Noise
 from sepkit.methods.protocol import Given, Notes, Parts
-from sepkit.pulses.source import SAMPLE_S, Sources
-from sepkit.recording import Recording
+from sepkit.pulses.detect.stage import detect_pulses
+from sepkit.pulses.learn.stage import SAMPLE_S
+from sepkit.pulses.remove.stage import remove_pulses
+from sepkit.pulses.source import Source
 
 
-def noise_in(recording: Recording, given: Given, sources: Sources) -> Noise | None:
+def noise_in(recording: Recording, given: Given, source: Source) -> Noise | None:
     """The noise under the source, if the user wants it removed."""
     if not given.denoise:
         return None
     sample = recording.sample(SAMPLE_S / 2)
-    return Noise.of(sample - sources.find(sample)[1], recording.rate)
+    return Noise.of(sample - remove_pulses(source, sample, detect_pulses(source, sample)), recording.rate)
 
 
 def denoised(
@@ -32,14 +35,18 @@ def denoised(
     return replace(parts, stems={"known": known, "background": clean, "residual": noisy - clean}, stages=stages)
 
 
-def notes_on(sources: Sources, noise: Noise | None, *, searched: bool = True) -> Notes:
-    adapted = sources.templates
+def notes_on(source: Source, noise: Noise | None, *, searched: bool = True) -> Notes:
+    adapted = source.templates
     details: dict[str, object] = {
         "templates": list(adapted.names) if adapted else [],
-        "period_s": sources.period or None,
+        "period_s": source.period or None,
     }
     if noise:
         details["noise_rms"] = noise.rms
-    missing = "no pulse like the example was found" if sources.given else "no repeating sound was found"
-    templates = {name: x for name, x in (("given", sources.given), ("adapted", adapted)) if x}
+    missing = "no pulse like the example was found" if source.given else "no repeating sound was found"
+    templates = {
+        name: list(zip(x.names, x.waves, strict=True))
+        for name, x in (("given", source.given), ("adapted", adapted))
+        if x
+    }
     return Notes(details, [missing] if searched and not adapted else [], templates=templates)

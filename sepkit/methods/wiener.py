@@ -2,15 +2,16 @@
 
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import ClassVar
 
 from torch import Tensor
 
 from sepkit.dictionaries import spectral
+from sepkit.dsp.recording import Recording
 from sepkit.errors import require_settings
-from sepkit.methods.cast import Cast
-from sepkit.methods.protocol import Blocks, Given, Notes, Parts
+from sepkit.methods.mixture_sources import MixtureSources
+from sepkit.methods.protocol import MANY_SOURCES, Blocks, Given, Notes, Parts
 from sepkit.mixtures.variances import Exemplars, Unmixer
-from sepkit.recording import Recording
 
 FREE_ATOMS = (16, 4)
 """For a source with no dictionary, at each resolution. Many suit a voice; few suit music, and steal less."""
@@ -26,6 +27,7 @@ class Wiener:
         block_s: Seconds separated at a time.
     """
 
+    job: ClassVar[str] = MANY_SOURCES
     passes: int = 2
     coding_steps: int = 12
     block_s: float = 20.0
@@ -34,20 +36,20 @@ class Wiener:
         require_settings(self, "method.", may_be_zero=("passes", "coding_steps"))
 
     def fit(self, recording: Recording, given: Given) -> "FittedWiener":
-        cast = Cast.of(recording, given)
-        exemplars: list[Exemplars] = [model.exemplars if model else None for model in cast.models]
-        if cast.mixing.rank == 1 and exemplars[0] and exemplars[-1] is None:
-            exemplars[-1] = [_learned_from_mixture(cast, k) for k in range(len(spectral.FRAME_S))]
-        unmixer = Unmixer(cast.mixing, exemplars, recording.rate)
-        return FittedWiener(self, cast, unmixer, Blocks.lasting(self.block_s, 0.75, recording.rate), cast.notes)
+        mixture = MixtureSources.of(recording, given)
+        exemplars: list[Exemplars] = [model.exemplars if model else None for model in mixture.models]
+        if mixture.mixing.rank == 1 and exemplars[0] and exemplars[-1] is None:
+            exemplars[-1] = [_learned_from_mixture(mixture, k) for k in range(len(spectral.FRAME_S))]
+        unmixer = Unmixer(mixture.mixing, exemplars, recording.rate)
+        return FittedWiener(self, mixture, unmixer, Blocks.lasting(self.block_s, 0.75, recording.rate), mixture.notes)
 
 
-def _learned_from_mixture(cast: Cast, resolution: int) -> Tensor:
+def _learned_from_mixture(mixture: MixtureSources, resolution: int) -> Tensor:
     """Exemplars for the one source that has no dictionary, from what the others' leave of the sample."""
-    bands = spectral.Bands(spectral.FRAME_S[resolution], cast.rate, cast.sample.device)
-    known = [model.exemplars[resolution] for model in cast.models if model]
+    bands = spectral.Bands(spectral.FRAME_S[resolution], mixture.rate, mixture.sample.device)
+    known = [model.exemplars[resolution] for model in mixture.models if model]
     count = min(bands.count, *(x.shape[-1] for x in known))
-    heard = spectral.in_context(bands.gather(bands.frames.stft(cast.mixing.inverse[0] @ cast.sample))[:, :count])
+    heard = spectral.in_context(bands.gather(bands.frames.stft(mixture.mixing.inverse[0] @ mixture.sample))[:, :count])
     return spectral.learn_missing(
         heard.flatten(1), [x[..., :count].flatten(1) for x in known], FREE_ATOMS[resolution]
     ).unflatten(1, (-1, count))
@@ -56,15 +58,15 @@ def _learned_from_mixture(cast: Cast, resolution: int) -> Tensor:
 @dataclass(frozen=True)
 class FittedWiener:
     method: Wiener
-    cast: Cast
+    mixture: MixtureSources
     unmixer: Unmixer
     blocks: Blocks
     notes: Notes
 
     def apply(self, audio: Tensor) -> Parts:
-        scaled, level = self.cast.prepared(audio)
+        scaled, level = self.mixture.prepared(audio)
         found = list(self.unmixer.stages(scaled, passes=self.method.passes, steps=self.method.coding_steps))
         changes = [float(((new - old).norm() / new.norm()).nan_to_num(0)) for old, new in pairwise(found)]
-        return self.cast.parts(
+        return self.mixture.parts(
             audio, {f"pass {k}": sources * level for k, sources in enumerate(found)}, {"change": changes}
         )

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from sepkit.framing import Frames, blur
-from sepkit.kernels import power, tiny, unit
+from sepkit.dsp.framing import Frames, blur
+from sepkit.dsp.tensors import power, tiny, unit
 
 MOST_REGIONS, MOST_CANDIDATES = 6000, 1000
 WIDTH = 0.025

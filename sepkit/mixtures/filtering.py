@@ -6,7 +6,7 @@ from itertools import combinations
 import torch
 from torch import Tensor
 
-from sepkit.kernels import power, tiny
+from sepkit.dsp.tensors import power, tiny
 
 VARIANCE_RANGE = 1e-6
 SHARPNESS = 2.0

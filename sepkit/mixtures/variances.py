@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from sepkit.dictionaries import spectral
-from sepkit.framing import Frames, blur
-from sepkit.kernels import power, tiny
+from sepkit.dsp.framing import Frames, blur
+from sepkit.dsp.tensors import power, tiny
+from sepkit.dsp.wiener import across_resolutions
 from sepkit.mixtures.filtering import Mixing
 
 RESOLUTIONS_S = (0.032, 0.064, 0.128)
@@ -50,7 +51,7 @@ class Unmixer:
 
     def _at_each_resolution(self, sources: Tensor, improve: Callable[[Tensor], Tensor]) -> Tensor:
         grids = [Frames.lasting(seconds, self.rate) for seconds in RESOLUTIONS_S]
-        return torch.stack([x.istft(improve(x.stft(sources)), sources.shape[-1]) for x in grids]).mean(0)
+        return across_resolutions(sources, grids, lambda _, spectra: improve(spectra))
 
     def by_own_power(self, sources: Tensor) -> Tensor:
         """Averaging in time makes the resolutions check each other, so repeating this keeps helping."""
@@ -58,10 +59,11 @@ class Unmixer:
 
     def by_dictionaries(self, sources: Tensor, steps: int, *, jointly: bool) -> Tensor:
         """Explain each estimate by its own dictionary, or `jointly` the one channel by all of them."""
-        total = torch.zeros_like(sources)
-        for k, seconds in enumerate(spectral.FRAME_S):
-            bands = spectral.Bands(seconds, self.rate, sources.device)
-            spectra = bands.frames.stft(sources)
+        scales = [spectral.Bands(seconds, self.rate, sources.device) for seconds in spectral.FRAME_S]
+        grids = [bands.frames for bands in scales]
+
+        def filtered(frames: Frames, spectra: Tensor) -> Tensor:
+            bands = scales[k := grids.index(frames)]
             if jointly:
                 column = functional.normalize(self.mixing.matrix[:, 0], dim=0)
                 gains = column @ self.mixing.matrix
@@ -74,8 +76,9 @@ class Unmixer:
                     if own:
                         sizes, covered = fitted(spectrum, bands, [own[k]], steps)
                         variance *= ((sizes[0].square() + tiny(sizes)) / (variance + tiny(sizes))) ** (TRUST * covered)
-            total += bands.frames.istft(self.mixing.filter(spectra, variances), sources.shape[-1])
-        return total / len(spectral.FRAME_S)
+            return self.mixing.filter(spectra, variances)
+
+        return across_resolutions(sources, grids, filtered)
 
     def stages(self, audio: Tensor, *, passes: int, steps: int) -> Iterator[Tensor]:
         """Ever better (n_sources, length) estimates from (n_channels, length) audio of about unit level."""

@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sepkit.convoy import shared
-from sepkit.framing import blur, fast_size
-from sepkit.kernels import indices, power, ramp
+from sepkit.dsp.framing import blur, fast_size
+from sepkit.dsp.tensors import indices, power, ramp
 
 WINDOW_S = 0.032
 ORDER = 32
@@ -41,7 +40,6 @@ def predictor(periodogram: Tensor, order: int = ORDER) -> Tensor:
     return _taps(periodogram.reshape(-1, periodogram.shape[-1]), order).unflatten(0, periodogram.shape[:-1])
 
 
-@shared
 def _taps(periodograms: Tensor, order: int) -> Tensor:
     lags = _cosines(periodograms.shape[1], order, periodograms.device) @ periodograms.double().T
     level = lags[0] * (1 + DYNAMIC_RANGE) + SILENCE

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from sepkit.framing import frame, overlap_add
-from sepkit.kernels import chunk_rows
+from sepkit.dsp.framing import frame, overlap_add
+from sepkit.dsp.tensors import chunk_rows
 from sepkit.pulses import background
 
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sepkit.framing import blur
-from sepkit.kernels import add_at, indices, ramp
+from sepkit.dsp.framing import blur
+from sepkit.dsp.tensors import add_at, indices, ramp
 
 SHORTEST_S, LONGEST_S = 0.001, 30.0
 BIN = 0.004

@@ -1,34 +1,78 @@
-"""Everything that repeats in one recording: which model suits it, and what its pulses are called."""
+"""The model of everything that repeats in one recording, which the three stages hand on."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from sepkit.errors import require
-from sepkit.kernels import tiny
-from sepkit.pulses import exact, varying
-from sepkit.pulses.events import Events
-from sepkit.pulses.exact import ExactSource
-from sepkit.pulses.examples import Reading, joined, together
-from sepkit.pulses.templates import Pulses, Templates
-from sepkit.pulses.varying import VaryingSource
-from sepkit.recording import Recording
-
-SAMPLE_S = 48.0
-SHORTEST_S = 0.004
-MOST_TEMPLATES = 64
+from sepkit.dsp.events import Events
+from sepkit.dsp.tensors import tiny
+from sepkit.pulses.detect.envelopes import EnvelopeDetector
+from sepkit.pulses.detect.matched import Detector
+from sepkit.pulses.fits import Fits
+from sepkit.pulses.remove.exemplars import Exemplars
+from sepkit.pulses.templates import Templates, together
 
 
 @dataclass(frozen=True)
-class Sources:
+class CoherentPart:
+    """A detector, and the change of channels that it works behind.
+
+    Attributes:
+        rotation: (n_components, n_channels). It decorrelates the channels, so that copies of one channel
+            do not count twice, leaves out dead ones, and scales the sample's peak to 1.
+        restoration: Its pseudo-inverse.
+    """
+
+    detector: Detector
+    rotation: Tensor
+    restoration: Tensor
+
+    @property
+    def templates(self) -> Templates:
+        """The templates on the recording's own channels."""
+        return replace(self.detector.templates, waves=self.restoration @ self.detector.templates.waves)
+
+    @property
+    def period(self) -> float:
+        return self.detector.rhythm.period
+
+    def turned(self, audio: Tensor) -> Tensor:
+        return self.rotation @ (audio - audio.mean(-1, keepdim=True))
+
+
+@dataclass(frozen=True)
+class IncoherentPart:
+    """An envelope detector on one channel, and a model of the sound for all.
+
+    Attributes:
+        templates: The mean pulses, for display.
+        levels: (n_channels,) the source's level in the recording over the example's.
+        extent: Samples before and after an onset outside which the recording is left alone.
+    """
+
+    detector: EnvelopeDetector
+    variation: Exemplars
+    templates: Templates
+    channel: int
+    levels: Tensor
+    extent: tuple[int, int]
+
+    @property
+    def period(self) -> float:
+        return self.detector.rhythm.period
+
+
+@dataclass(frozen=True)
+class Source:
     """The sources found, each looked for in what the earlier ones leave.
 
     Attributes:
         given: The examples' templates, or None.
     """
 
-    parts: tuple[ExactSource | VaryingSource, ...]
+    parts: tuple[CoherentPart | IncoherentPart, ...]
     given: Templates | None
     rate: int
 
@@ -50,16 +94,16 @@ class Sources:
             ),
         )
 
-    def find(self, audio: Tensor) -> tuple[Pulses, Tensor]:
-        """The pulses in (n_channels, length) audio, with kinds that index `templates`; and their sound."""
-        found, sound, first = [Pulses.none(audio)], torch.zeros_like(audio), 0
+    def shares(self, pulses: Fits) -> Iterator[tuple[CoherentPart | IncoherentPart, Fits, int]]:
+        """Each part, its own pulses with kinds counted from its first, and that first kind."""
+        first = 0
         for part in self.parts:
-            pulses, own = part.find(audio - sound if first else audio)
-            found.append(replace(pulses, kind=pulses.kind + first, rival=pulses.rival + first))
-            sound, first = sound.add_(own), first + len(part.templates.names)
-        return Pulses.joined(found).in_order(), sound
+            count = len(part.templates.names)
+            own = pulses[(pulses.kind >= first) & (pulses.kind < first + count)]
+            yield part, replace(own, kind=own.kind - first, rival=own.rival - first), first
+            first += count
 
-    def events(self, pulses: Pulses) -> Events:
+    def events(self, pulses: Fits) -> Events:
         """Gains are relative to the example, on the loudest channel; without one, they are peak amplitudes."""
         if not (templates := self.templates):
             return Events.of(pulses.time, pulses.kind, pulses.gain, pulses.confidence, (), 0.0)
@@ -72,82 +116,3 @@ class Sources:
         return Events.of(
             pulses.time.clamp(min=0) / self.rate, pulses.kind, gain, pulses.confidence, templates.names, self.period
         )
-
-
-def _varies(example: Reading) -> bool:
-    sound = example.templates.render(example.pulses, len(example.audio))[0]
-    return varying.varies(example.audio, example.audio - sound, example.pulses, example.templates, alone=True)
-
-
-def learn_sources(
-    recording: Recording, examples: tuple[Reading, ...], *, sensitivity: float, variation: bool = True
-) -> Sources:
-    """Learn from a bounded sample, taken from parts of the recording in which the source sounds.
-
-    Args:
-        recording: The mixture.
-        examples: At its rate and on its device; none, to discover the source.
-        sensitivity: Factor on the prior odds of a pulse.
-        variation: Whether to model the part of the pulses that varies.
-    """
-    rate = recording.rate
-    given = together([example.templates for example in examples]) if examples else None
-    count = len(given.names) if given else 0
-    require(count <= MOST_TEMPLATES, f"known yields {count} templates, and the limit is {MOST_TEMPLATES}")
-    if recording.seconds < SHORTEST_S or recording.length < 16:
-        return Sources((), given, rate)
-    loose = [example for example in examples if variation and _varies(example)]
-    firm = [example for example in examples if not any(example is other for other in loose)]
-    parts: list[ExactSource | VaryingSource | None] = []
-    if firm or not examples:
-        parts.append(_learn_firm(recording, firm, sensitivity, variation))
-    if loose:
-        example = joined(loose)
-        sample = recording.sample(SAMPLE_S, lambda excerpt: varying.recognise_varying(excerpt, example, sensitivity))
-        if parts and parts[0]:
-            sample = sample - parts[0].find(sample)[1]
-        parts.append(varying.learn_varying(sample, example, sensitivity))
-    return Sources(tuple(part for part in parts if part), given, rate)
-
-
-def _learn_firm(
-    recording: Recording, examples: list[Reading], sensitivity: float, variation: bool
-) -> ExactSource | VaryingSource | None:
-    """Learn from examples that show no variation, or from none. The recording may still show some."""
-    rate, given, example = recording.rate, None, joined(examples) if examples else None
-    if example:
-        given = replace(
-            example.templates, waves=example.templates.waves / example.templates.waves.abs().amax((1, 2), keepdim=True)
-        )
-    cluster = not examples or any(len(example.pulses) > 1 for example in examples)
-    # A pulse that rings for long enough has an envelope worth matching.
-    by_envelope = variation and (not given or cluster or given.reach(0.9) > 0.008 * rate)
-
-    def envelope_pulses(audio: Tensor) -> tuple[Pulses, Templates] | None:
-        if not by_envelope:
-            return None
-        if not example:
-            return varying.discover_varying(audio, rate)
-        found = varying.recognise_varying(audio, example, sensitivity)
-        return (found[1], example.templates) if found and len(found[1]) >= 5 else None
-
-    sample = recording.sample(
-        SAMPLE_S, lambda audio: exact.sightings(audio, rate, given, sensitivity) or envelope_pulses(audio)
-    )
-    source = exact.learn_exact(sample, rate, given, cluster=cluster, sensitivity=sensitivity)
-    found = None
-    if not source and variation and example and all(len(x.pulses) >= 3 for x in examples):
-        return varying.learn_varying(sample, example, sensitivity)
-    if source and variation:
-        head = sample[:, : round(SAMPLE_S / 4 * rate)]
-        (pulses, sound), templates = source.find(head), source.templates
-        if head.shape[-1] == recording.length:
-            source = replace(source, searched=(head, (pulses, sound)))
-        channel = int(templates.waves.norm(dim=(0, 2)).argmax())
-        if exact.clipped(head) is not None or not varying.varies(
-            head[channel], (head - sound)[channel], pulses, templates, alone=False
-        ):
-            return source
-        found = (source.find(sample)[0], replace(templates, waves=templates.waves[:, channel, None]))
-    found = envelope_pulses(sample) or found
-    return (found and varying.learn_from_pulses(sample, *found, sensitivity)) or source

@@ -21,7 +21,7 @@ MOST_POINTS = 200
 
 
 @dataclass(frozen=True)
-class Insight:
+class BoardData:
     """What TensorBoard shows of one file; `errors` is each stem's per-block error at each stage."""
 
     overview: Overview
@@ -29,8 +29,10 @@ class Insight:
     errors: dict[str, list[Tensor]]
 
     @classmethod
-    def of(cls, overview: Overview, notes: Notes, errors: dict[str, list[Tensor]]) -> "Insight":
-        shapes = notes.atoms | {f"templates {name}": x.waves.flatten(0, 1) for name, x in notes.templates.items()}
+    def of(cls, overview: Overview, notes: Notes, errors: dict[str, list[Tensor]]) -> "BoardData":
+        shapes = notes.atoms | {
+            f"templates {stage}": torch.cat([x for _, x in own]) for stage, own in notes.templates.items()
+        }
         return cls(overview, {name: atom_sheet(atoms) for name, atoms in shapes.items() if len(atoms)}, errors)
 
 
@@ -64,20 +66,20 @@ class Board:
         pixels = torch.frombuffer(bytearray(image.convert("RGB").tobytes()), dtype=torch.uint8)
         self.writer.add_image(tag, pixels.view(image.height, image.width, 3), step, dataformats="HWC")
 
-    def separation(self, insight: Insight, scores: Mapping[str, Any] | None, suffix: str) -> None:
+    def separation(self, board_data: BoardData, scores: Mapping[str, Any] | None, suffix: str) -> None:
         """Steps count a method's stages and iterations. `suffix` tells a batch's files apart."""
-        overview, writer = insight.overview, self.writer
+        overview, writer = board_data.overview, self.writer
         for name, curve in overview.curves.items():
             for step in range(0, len(curve), 1 + len(curve) // MOST_POINTS):
                 writer.add_scalar(f"convergence/{name}{suffix}", curve[step], step)
         self.histogram(f"block_misfit/model{suffix}", torch.cat(overview.misfits))
-        for stem, stages in insight.errors.items():
+        for stem, stages in board_data.errors.items():
             for step, errors in enumerate(stages):
                 self.histogram(f"block_error/{stem}{suffix}", errors, step)
         for step, stems in enumerate(scores["snr_db_by_stage"].values() if scores else []):
             for stem, value in stems.items():
                 writer.add_scalar(f"snr_db/{stem}{suffix}", value, step)
-        for name, picture in insight.pictures.items():
+        for name, picture in board_data.pictures.items():
             self.picture(f"atoms/{name}{suffix}", picture)
         for name, colours, audio in zip(overview.names, overview.spectrograms(), overview.playable(), strict=True):
             writer.add_image(f"spectrogram/{name}{suffix}", colours, 0, dataformats="HWC")

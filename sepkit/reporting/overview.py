@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sepkit.framing import Frames, cut_at, sine_window
-from sepkit.kernels import indices, power
-from sepkit.metrics import block_errors
-from sepkit.streaming import Piece
+from sepkit.dsp.framing import Frames, cut_at, sine_window
+from sepkit.dsp.metrics import block_errors
+from sepkit.dsp.tensors import indices, power
+from sepkit.pipeline.streaming import Piece
 
 COLUMNS, ROWS = 960, 128
 RANGE_DB = 75.0

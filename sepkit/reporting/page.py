@@ -15,9 +15,10 @@ import numpy as np
 import soundfile
 from PIL import Image
 from torch import Tensor
+from torch.nn import functional
 
+from sepkit.dsp.events import Burst, Events
 from sepkit.methods.protocol import Notes
-from sepkit.pulses.events import Burst, Events
 from sepkit.reporting.overview import COLUMNS, Overview
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7f7f7f")
@@ -56,17 +57,13 @@ def _timeline(events: Events, start_s: float, seconds: float) -> list[dict[str, 
     ]
 
 
-def _shapes(notes: Notes) -> list[dict[str, Any]]:
-    shapes, longest = [], max((x.length for x in notes.templates.values()), default=1)
-    for stage, templates in notes.templates.items():
-        for kind, (name, waves) in enumerate(
-            zip(templates.names[:MOST_TEMPLATES], templates.sized(longest).waves.cpu(), strict=False)
-        ):
-            wave = waves[waves.norm(dim=1).argmax()]
+def _shapes(notes: Notes, rate: int) -> list[dict[str, Any]]:
+    shapes, longest = [], max((x.shape[-1] for own in notes.templates.values() for _, x in own), default=1)
+    for stage, own in notes.templates.items():
+        for kind, (name, waves) in enumerate(own[:MOST_TEMPLATES]):
+            wave = functional.pad(waves[waves.norm(dim=1).argmax()].cpu(), (0, longest - waves.shape[-1]))
             points = (wave / wave.abs().max().clamp(min=1e-30) * -45).round()[:: 1 + longest // 4000].int().tolist()
-            shapes.append(
-                {"stage": stage, "kind": kind, "name": name, "points": points, "ms": 1000 * longest / templates.rate}
-            )
+            shapes.append({"stage": stage, "kind": kind, "name": name, "points": points, "ms": 1000 * longest / rate})
     return shapes
 
 
@@ -90,7 +87,7 @@ def write_report(
         timeline=None if events is None else _timeline(events, start_s, seconds),
         bursts=bursts[:MOST_BURSTS],
         n_bursts=len(bursts),
-        shapes=_shapes(notes),
+        shapes=_shapes(notes, overview.rate),
         settings=json.dumps(summary["config"], indent=2, ensure_ascii=False),
         colours=COLOURS,
         columns=COLUMNS,

@@ -8,12 +8,12 @@ import torch
 from threadpoolctl import threadpool_limits
 from torch import Tensor
 
+from sepkit.dsp.metrics import Tally, best_pairs
+from sepkit.dsp.recording import Recording
 from sepkit.errors import require
 from sepkit.io.audio import holds_audio, open_audio
 from sepkit.io.files import about
-from sepkit.metrics import Tally, best_pairs
-from sepkit.recording import Recording
-from sepkit.streaming import Piece
+from sepkit.pipeline.streaming import Piece
 
 BSS_EVAL_S = 30.0
 RESULT = "result"

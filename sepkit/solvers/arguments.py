@@ -7,8 +7,8 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 
+from sepkit.dsp.tensors import real_tensor
 from sepkit.errors import require
-from sepkit.kernels import real_tensor
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")

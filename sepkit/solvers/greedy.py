@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from sepkit.dsp.tensors import argmax_, chunk_rows, inner, tiny, weighted_rows
 from sepkit.errors import require
-from sepkit.kernels import chunk_rows, greatest, inner, tiny, weighted_rows
 from sepkit.solvers.arguments import count, without_autocast
 from sepkit.solvers.implicit import differentiable_as, tracked
 from sepkit.solvers.layout import Layout
@@ -60,7 +60,7 @@ def _pursue(pull: Tensor, gram: Tensor, n_steps: int) -> tuple[Tensor, Tensor]:
     values, inverse = pull.new_zeros(n_steps, len(pull)), pull.new_zeros(n_steps, n_steps, len(pull))
     left, spare = pull, torch.empty_like(pull)
     for k in range(n_steps):
-        chosen = greatest(torch.abs(left, out=spare))[:, 0]
+        chosen = argmax_(torch.abs(left, out=spare))[:, 0]
         pulled = left.gather(-1, chosen[:, None])[:, 0]
         strength = pulled.abs()
         if k == 0:

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sepkit.dsp.tensors import real_tensor
 from sepkit.errors import InputError, require
-from sepkit.kernels import real_tensor
 from sepkit.solvers.result import SparseCode
 
 FRAME_RANGE = 1e12

@@ -6,8 +6,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from sepkit.dsp.tensors import real_tensor, tiny
 from sepkit.errors import require
-from sepkit.kernels import real_tensor, tiny
 from sepkit.solvers.arguments import amount, count, without_autocast
 from sepkit.solvers.implicit import differentiable_once, tracked
 from sepkit.solvers.layout import LOSS, Layout, floating

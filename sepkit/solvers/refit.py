@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sepkit.kernels import chunk_rows, indices, tiny
+from sepkit.dsp.tensors import chunk_rows, indices, tiny
 
 LEAST_PIVOT = 1e-4
 """The sine of an atom's angle to the span of those before it, below which the support may be dependent."""

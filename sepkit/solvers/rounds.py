@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from sepkit.kernels import chunk_rows
+from sepkit.dsp.tensors import chunk_rows
 from sepkit.solvers.result import SparseCode
 
 State = dict[str, Tensor]

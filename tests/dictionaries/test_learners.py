@@ -11,8 +11,8 @@ from sepkit.dictionaries.learner import first_atoms, minibatches
 from sepkit.dictionaries.lewicki import LewickiState, learn_lewicki
 from sepkit.dictionaries.nonnegative import nnsc
 from sepkit.dictionaries.online import OnlineState, learn_online
-from sepkit.kernels import unit
-from sepkit.solvers import fista, lasso
+from sepkit.dsp.tensors import unit
+from sepkit.solvers import fista, lasso, rough_lasso
 
 
 def planted(n_atoms=24, size=16, density=0.1):
@@ -28,7 +28,7 @@ def test_the_dct_is_scipys():
     np.testing.assert_allclose(fixed.dct(12, torch.zeros(0)), fft.dct(np.eye(12), norm="ortho", axis=0), atol=1e-6)
 
 
-@pytest.mark.parametrize("solver", [lasso, fista])
+@pytest.mark.parametrize("solver", [rough_lasso, fista])
 def test_the_online_learner_recovers_a_planted_dictionary(solver, device):
     truth, frames = planted()
     frames = frames.to(device)
@@ -85,7 +85,7 @@ def test_rough_codes_teach_as_well_as_exact_ones_on_tonal_sound():
     time = torch.arange(16_000) / 8000
     notes = sum(torch.sin(2 * torch.pi * hertz * time) * (time * hertz / 50 % 1) for hertz in (55, 110, 196, 247))
     frames, losses = unit((notes + 0.03 * torch.randn(16_000)).unfold(0, 48, 5)), []
-    for solver in (lasso, lambda *given, penalty, tol: lasso(*given, penalty=penalty)):
+    for solver in (rough_lasso, lambda *given, penalty, tol: lasso(*given, penalty=penalty)):
         state = OnlineState.of(first_atoms(frames, 128))
         list(learn_online(minibatches(frames, 256, range(25)), state, penalty=0.1, solver=solver))
         codes = lasso(frames, state.atoms, penalty=0.1).codes

@@ -5,9 +5,9 @@ from hypothesis import strategies as st
 
 import sepkit
 from sepkit.dictionaries import pruning
+from sepkit.dictionaries.finetuning import Finetuning, Tuner
 from sepkit.dictionaries.library import Library, Training
-from sepkit.kernels import unit
-from sepkit.mixtures.finetuning import Finetuning, Tuner
+from sepkit.dsp.tensors import unit
 from tests.helpers import voice
 
 

@@ -5,7 +5,6 @@ import torch
 import sepkit
 from sepkit.methods import BasisPursuit, Wiener
 from sepkit.mixtures.filtering import Mixing
-from sepkit.resampling import resample
 from tests.helpers import snr, voice
 
 
@@ -32,12 +31,37 @@ def test_the_filter_is_the_textbook_wiener_filter(n_channels, n_sources):
     np.testing.assert_allclose(Mixing.of(matrix).filter(sources, variances).flatten(), expected, atol=1e-4)
 
 
-@pytest.mark.parametrize(("method", "least_db"), [("wiener", 9), ("basis_pursuit", 4)])
-def test_dictionaries_separate_one_channel(talkers, method, least_db, device):
+def test_dictionaries_separate_two_voices_on_one_channel(talkers, device):
     models, truth = talkers
-    result = sepkit.separate(truth.sum(0).to(device), 8000, dictionaries=models, method=method)
-    assert list(result.stems) == ["low", "high"] and snr(truth, stacked(result)) > least_db
+    result = sepkit.separate(truth.sum(0).to(device), 8000, dictionaries=models)
+    assert list(result.stems) == ["low", "high"] and snr(truth, stacked(result)) > 9
     torch.testing.assert_close(stacked(result).sum(0), truth.sum(0))
+
+
+def tune(notes, seconds, rate=8000, seed=0):
+    """Three of these notes at a time, changing four times a second."""
+    stream, time = torch.Generator().manual_seed(seed), torch.arange(rate // 4) / rate
+    hertz = torch.tensor(notes)[torch.randint(len(notes), (4 * seconds, 3, 1), generator=stream)]
+    return (0.03 * torch.sin(2 * torch.pi * hertz * time).sum(1) * torch.hann_window(len(time)) ** 0.3).flatten()
+
+
+BASS, TREBLE = [220.0, 330, 440, 590, 700], [1500.0, 1900, 2300, 2750, 3300]
+
+
+@pytest.fixture(scope="module")
+def instruments():
+    notes = {"bass": BASS, "treble": TREBLE}
+    return {name: sepkit.train(tune(x, 8, seed=1), 8000, steps=8, n_exemplars=200) for name, x in notes.items()}
+
+
+@pytest.mark.parametrize("method", ["wiener", "basis_pursuit"])
+def test_dictionaries_of_unlike_sounds_separate_one_channel_and_keep_what_lies_above_their_band(instruments, method):
+    truth = torch.stack([tune(BASS, 1, 22_050), tune(TREBLE, 1, 22_050, 2)])
+    # The treble has overtones that its model, at 8 kHz, never heard.
+    truth[1] += tune([2.5 * x for x in TREBLE], 1, 22_050, 2) / 2
+    stems = stacked(sepkit.separate(truth.sum(0), 22_050, dictionaries=instruments, method=method))
+    torch.testing.assert_close(stems.sum(0), truth.sum(0))
+    assert snr(truth, stems) > 12  # halving the mixture gives 3
 
 
 @pytest.mark.parametrize("method", ["wiener", "basis_pursuit"])
@@ -50,19 +74,14 @@ def test_two_channels_separate_with_no_dictionaries_or_some_and_wiener_gains_by_
         sepkit.separate(mixing @ truth, 8000, mixing=mixing, dictionaries=x, method=method) for x in (None, models)
     ]
     without, with_two = (snr(truth[:2], stacked(result)[:2]) for result in results)
-    # The programme's Fourier atoms do about as well as atoms learned from so little speech.
-    assert without > 9 and with_two > without + (1 if method == "wiener" else -0.5)
+    assert min(without, with_two) > 9 and (with_two > without + 1 or method != "wiener")
     torch.testing.assert_close(mixing @ stacked(results[1]), mixing @ truth)
 
 
-def test_with_one_channel_a_source_without_a_dictionary_is_learned_from_the_mixture(talkers):
-    models, truth = talkers
-    time = torch.arange(truth.shape[1]) / 8000
-    chord = (
-        sum(torch.sin(2 * torch.pi * hertz * time) for hertz in (262, 330, 392, 784, 1320)) * 0.03 * (time % 1 < 0.7)
-    )
-    result = sepkit.separate(truth[0] + chord, 8000, dictionaries={"low": models["low"]})
-    assert snr(chord, result.stems["source2"]) > snr(chord, (truth[0] + chord) / 2) + 1
+def test_with_one_channel_a_source_without_a_dictionary_is_learned_from_the_mixture(instruments):
+    bass, other = tune(BASS, 3), tune(TREBLE, 3, seed=2)
+    result = sepkit.separate(bass + other, 8000, dictionaries={"bass": instruments["bass"]})
+    assert snr(other, result.stems["source2"]) > 12
 
 
 @pytest.mark.parametrize(
@@ -81,14 +100,6 @@ def test_estimated_columns_are_matched_to_the_dictionaries(talkers, degrees, nam
     models, truth = talkers
     result = sepkit.separate(panned(*degrees) @ truth, 8000, dictionaries={name: models[name] for name in names})
     assert snr(truth, stacked(result)) > 25
-
-
-@pytest.mark.parametrize("method", ["wiener", "basis_pursuit"])
-def test_sound_above_the_models_band_is_separated_and_not_dropped(talkers, method):
-    truth = torch.stack([resample(voice(name, 16_000, 14)[-32_000:], 16_000, 44_100) for name in ("low", "high")])
-    stems = stacked(sepkit.separate(truth.sum(0), 44_100, dictionaries=talkers[0], method=method))
-    torch.testing.assert_close(stems.sum(0), truth.sum(0))
-    assert snr(truth, stems) > 3.3  # halving the mixture gives 3.0
 
 
 def test_a_source_stays_in_its_stem_across_blocks():

@@ -5,12 +5,12 @@ import pytest
 import torch
 
 from sepkit import InputError
-from sepkit.kernels import real_tensor
+from sepkit.dsp.tensors import real_tensor
 from sepkit.solvers import basis_pursuit, debias, fista, ista, lasso, omp
 from sepkit.solvers.lowrank import low_rank_plus_sparse, truncated_svd
+from tests.solvers.l1.test_lasso import objective, oracle, problem
+from tests.solvers.linear_programme.test_pursuit import highs
 from tests.solvers.test_gradients import ALL, assert_near, slopes
-from tests.solvers.test_lasso import objective, oracle, problem
-from tests.solvers.test_linear_programme import highs
 
 # Each takes the frames' and the atoms' gain, and poses the same problem whatever they are.
 SCALED = {

@@ -4,11 +4,11 @@ import torch
 from scipy.optimize import linprog
 from torch.autograd import forward_ad, grad, gradcheck, gradgradcheck
 
-from sepkit.kernels import unit
+from sepkit.dsp.tensors import unit
 from sepkit.solvers import basis_pursuit, debias, fista, ista, lasso, omp
 from sepkit.solvers.lowrank import low_rank_plus_sparse, truncated_svd
-from tests.solvers.test_lasso import oracle, problem
-from tests.solvers.test_linear_programme import random
+from tests.solvers.l1.test_lasso import oracle, problem
+from tests.solvers.linear_programme.test_pursuit import random
 
 # Each takes frames, atoms, one more differentiable input, and options.
 TWICE = {

@@ -1,0 +1,1 @@
+"""One file from disk to disk; many files; workers and their devices."""

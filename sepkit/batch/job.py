@@ -1,0 +1,186 @@
+"""Separate one file, from disk to its result folder."""
+
+import hashlib
+import json
+import platform
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import soundfile
+import torch
+from torch import Tensor
+
+from sepkit import __version__
+from sepkit.dsp.recording import Recording
+from sepkit.errors import require
+from sepkit.io import results, tables
+from sepkit.io.audio import StemWriter, open_audio
+from sepkit.io.files import sha256
+from sepkit.methods import METHODS
+from sepkit.methods.protocol import Fitted, Given, Separator
+from sepkit.pipeline.request import fit
+from sepkit.pipeline.streaming import Totals, stream
+from sepkit.reporting.board import BoardData
+from sepkit.reporting.overview import Overview
+from sepkit.reporting.page import write_report
+from sepkit.reporting.scoring import Scorer, true_stems
+
+
+@dataclass(frozen=True)
+class Job:
+    """What is the same for every file of a batch.
+
+    Attributes:
+        config: The resolved configuration, for the summary.
+        identity: Plain values that stand for every setting and example that can change a result.
+        used: The SHA-256 of each example and model, by path.
+    """
+
+    method: Separator
+    given: Given
+    output: Path
+    config: dict[str, Any] = field(default_factory=dict)
+    identity: dict[str, Any] = field(default_factory=dict)
+    used: dict[str, str] = field(default_factory=dict)
+    reference: Path | None = None
+    start: float = 0.0
+    end: float | None = None
+    track: int = 0
+    overwrite: bool = False
+
+
+@dataclass(frozen=True)
+class Item:
+    """A file and its result folder. `shown` asks for what TensorBoard displays.
+
+    `holds` is a file that the batch reads and that lies in the folder, which must then be left alone.
+    """
+
+    path: Path
+    folder: Path
+    shown: bool = False
+    holds: Path | None = None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """`status` is "done", "kept" (the result was there already) or "failed". `message` has a cause or remark."""
+
+    item: Item
+    status: str
+    summary: dict[str, Any] | None = None
+    message: str = ""
+    board_data: BoardData | None = None
+
+
+def separate_file(job: Job, item: Item, device: torch.device, shrink: int = 1) -> Outcome:
+    """The item's folder must be `claimed`. `shrink` shortens the blocks, to need less memory."""
+    began, below = time.perf_counter(), item.folder.relative_to(job.output)
+    truths = true_stems(job.reference, below) if job.reference else {}
+    require(not item.holds, f"the result would replace {item.holds}; choose another output")
+    content = sha256(item.path)
+    described = [__version__, content, job.identity, {name: sha256(path) for name, path in truths.items()}]
+    fingerprint = hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()
+    if summary := results.reusable(item.folder, fingerprint, overwrite=job.overwrite):
+        return Outcome(item, "kept", summary)
+
+    aside = results.set_aside(item.folder)
+    with ExitStack() as stack, torch.inference_mode():
+        file = stack.enter_context(open_audio(item.path, device, job.track))
+        whole, rate = file.recording, file.recording.rate
+        start, stop = (
+            round(job.start * rate),
+            whole.length if job.end is None else min(whole.length, round(job.end * rate)),
+        )
+        require(start < stop, f"start is {job.start} s, but the input lasts {whole.seconds:.3f} s")
+        recording = whole.part(start, stop)
+        fitted = fit(job.method, job.given, whole, start, stop)
+        fit_s, notes = time.perf_counter() - began, fitted.notes
+        folder = stack.enter_context(results.whole_folder(item.folder))
+        scorer = Scorer(truths, whole, start, stop, stack, unordered=notes.unordered) if truths else None
+        overview, totals = _write_stems(fitted, recording, folder, scorer, shrink)
+        events = totals.events
+        events = events.moved(start / rate) if events is not None else None
+        bursts = list(events.bursts()) if events is not None else []
+        if events is not None:
+            tables.write_events(folder, events, bursts)
+        total_s = time.perf_counter() - began
+        summary = {
+            "format_version": results.FORMAT_VERSION,
+            "input": str(item.path),
+            "input_sha256": content,
+            "used": job.used,
+            "fingerprint": fingerprint,
+            "method": next((name for name, kind in METHODS.items() if type(job.method) is kind), "custom"),
+            "config": job.config,
+            "audio": {
+                "sample_rate": rate,
+                "channels": whole.n_channels,
+                "start_s": start / rate,
+                "duration_s": recording.seconds,
+            },
+            "pulses": None if events is None else len(events),
+            "details": notes.details,
+            "scores": scorer.scores(bss_eval=bool(notes.sources)) if scorer else None,
+            "warnings": file.warnings + notes.warnings + totals.warnings,
+            "gaps": [gap._asdict() for gap in file.gaps],
+            "files": sorted(
+                ["report.html", *(path.name for path in folder.iterdir() if not path.name.startswith("."))]
+            ),
+            **_provenance(device, fit_s, total_s),
+        }
+        write_report(folder / "report.html", summary, overview, notes, events, bursts)
+        summary = results.write_summary(folder, summary)
+        board_data = BoardData.of(overview, notes, scorer.errors() if scorer else {}) if item.shown else None
+    remarks = [f"files that may have been edited are in {x}" for x in results.set_aside(item.folder) - aside]
+    return Outcome(item, "done", summary, "".join(remarks), board_data)
+
+
+def _write_stems(
+    fitted: Fitted, recording: Recording, folder: Path, scorer: Scorer | None, shrink: int
+) -> tuple[Overview, Totals]:
+    """Stream to disk. Each piece is written while the next is computed."""
+    overview, totals, writers = Overview(recording.rate, recording.length), Totals(), dict[str, StemWriter]()
+
+    def write(stems: dict[str, Tensor]) -> None:
+        for name, stem in stems.items():
+            writers[name].write(stem)
+
+    with ExitStack() as files, ThreadPoolExecutor(1) as scribe:
+        writing: Future[None] = scribe.submit(write, {})
+        for piece in stream(fitted, recording, shrink):
+            for name, stem in piece.parts.stems.items():
+                if not stem.sum().isfinite():
+                    raise ArithmeticError(f"the {name} stem came out as NaN or infinity")
+                if name not in writers:
+                    writer = StemWriter(folder / f"{name}.wav", recording.rate, len(stem), recording.length)
+                    writers[name] = files.enter_context(closing(writer))
+            writing.result()
+            writing = scribe.submit(write, piece.parts.stems)
+            overview.add(piece)
+            totals.add(piece.parts)
+            if scorer:
+                scorer.add(piece)
+        writing.result()
+    return overview, totals
+
+
+def _provenance(device: torch.device, fit_s: float, total_s: float) -> dict[str, Any]:
+    versions = {
+        "sepkit": __version__,
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "numpy": np.__version__,
+    }
+    return {
+        "created": datetime.now(UTC).isoformat(timespec="seconds"),
+        "versions": versions | {"libsndfile": soundfile.__libsndfile_version__},
+        "device": f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else "cpu",
+        "timing": {"fit_s": fit_s, "total_s": total_s, "threads": torch.get_num_threads()},
+    }

@@ -1,0 +1,1 @@
+"""Signal processing that every method shares: tensors, frames, resampling, Wiener filters, scores and recordings."""

@@ -1,0 +1,1 @@
+"""The two papers' methods, and those that they compare themselves with."""

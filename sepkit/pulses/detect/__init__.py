@@ -1,0 +1,1 @@
+"""The second stage: find each pulse's time, kind and confidence."""

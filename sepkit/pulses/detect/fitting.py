@@ -1,0 +1,279 @@
+"""Fit each pulse in its own short segment, against a background model learned with the pulse taken out."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from sepkit.dsp.framing import cut_at, delay, fast_size
+from sepkit.dsp.tensors import chunk_rows, indices, power, ramp, tiny
+from sepkit.pulses import background
+from sepkit.pulses.detect.neighbours import OPTIMISM
+from sepkit.pulses.detect.scan import summit
+from sepkit.pulses.fits import Fits
+from sepkit.pulses.templates import Templates
+
+STEADY_SHARE = 0.15
+"""The part of the excitation's variance that is taken as steady, whatever its local level."""
+MOST_HYPOTHESES = 5
+FINE_ORDER_S = 0.01
+HOPELESS = 100.0
+"""A rival that trails by this many nats is not fitted. A wrong fit spoils the background model that it
+leaves, and so never leads the right one by much."""
+MISMATCH = 0.15
+"""The share of its match that the right kind may lack while the templates are still being learned."""
+SETTLED = 0.05
+"""Nats; a fit whose step gains less takes no further one."""
+
+
+@dataclass(frozen=True)
+class Segments:
+    """The audio around some pulses. In every tensor the first axis is the pulse, the second a hypothesis.
+
+    Attributes:
+        audio: (n, 1, n_channels, size), with all other pulses already subtracted.
+        gaps: Their clipped samples, or None.
+        origin: (n, 1) the onset time, in the signal, of a template that starts at the segment's start.
+    """
+
+    audio: Tensor
+    gaps: background.Gaps | None
+    origin: Tensor
+
+    def __getitem__(self, rows: Tensor) -> "Segments":
+        return Segments(self.audio.index_select(0, rows), self.gaps and self.gaps[rows], self.origin[rows])
+
+
+@dataclass(frozen=True)
+class Fitter:
+    """The per-pulse computations for one set of templates.
+
+    Attributes:
+        fine: Use a background model long enough to resolve a voice's harmonics. It tells kinds apart
+            better, but costs more and can hide a fit that starts far off.
+    """
+
+    templates: Templates
+    fine: bool = False
+
+    @cached_property
+    def order(self) -> int:
+        return max(background.ORDER, min(256, round(FINE_ORDER_S * self.templates.rate) * self.fine))
+
+    @cached_property
+    def window(self) -> Tensor:
+        size = background.frame_size(
+            self.templates.rate, max(2 * self.templates.reach(0.95), 4.5 * self.order * self.fine)
+        )
+        return background.hann(size, self.templates.waves)
+
+    @cached_property
+    def shift(self) -> int:
+        """Where a template starts in its segment, so that its energy lies under the window's middle."""
+        return max(self.order, len(self.window) // 2 - self.templates.reach(0.6) - self.templates.lead)
+
+    @cached_property
+    def size(self) -> int:
+        return fast_size(max(len(self.window), self.shift + self.templates.length + self.order // 2))
+
+    @cached_property
+    def cell(self) -> int:
+        wanted = max(8, background.CELL_S * self.templates.rate)
+        return min(
+            (n for n in range(4, 129) if self.size % n == 0 == len(self.window) % n), key=lambda n: abs(n - wanted)
+        )
+
+    @cached_property
+    def spectra(self) -> Tensor:
+        return torch.fft.rfft(self.templates.waves, self.size)
+
+    @cached_property
+    def emphasis(self) -> Tensor:
+        """How much each cell of the window counts in a likelihood."""
+        shape = self.window.square().view(-1, self.cell).mean(-1)
+        return shape / shape.max() * (self.cell / 2)
+
+    def batches(
+        self, residual: Tensor, missing: Tensor | None, pulses: Fits, removed: bool
+    ) -> Iterator[tuple[Tensor, Segments]]:
+        """Indices of pulses with their segments; pulses that were `removed` are put back into their own."""
+        starts = pulses.time.round().long() - self.templates.lead - self.shift
+        origin = (starts + self.templates.lead).double()[:, None]
+        # What lies just past the signal's ends is unknown too, or the ends would look like clicks.
+        unknown = torch.zeros_like(residual[:1], dtype=torch.bool) if missing is None else missing
+        gaps = cut_at(
+            functional.pad(unknown, (background.ORDER,) * 2, value=True), starts + background.ORDER, self.size
+        )[:, None]
+        counts = gaps.flatten(1).count_nonzero(-1)
+        order = counts.argsort(stable=True)
+        for group, broken in ((order[counts[order] == 0], False), (order[counts[order] > 0], True)):
+            step = chunk_rows(self.size * len(residual) * (2 if broken else 1), residual)
+            for rows in group.split(step):
+                if len(rows):
+                    whole = cut_at(residual, starts[rows], self.size)[:, None]
+                    if removed:
+                        own = self.unit(pulses.kind[rows, None], (pulses.time[rows, None] - origin[rows]).to(whole))
+                        whole.addcmul_(self.wave(own), pulses.gain[rows, None, None, None])
+                    yield rows, Segments(whole, background.Gaps.of(gaps[rows]) if broken else None, origin[rows])
+
+    def unit(self, kind: Tensor, offset: Tensor) -> Tensor:
+        """Spectra of templates at gain 1, starting `offset` samples into their segments."""
+        return (
+            self.spectra.index_select(0, kind.flatten())
+            .unflatten(0, kind.shape)
+            .mul_(delay(offset, self.size)[..., None, :])
+        )
+
+    def wave(self, spectra: Tensor) -> Tensor:
+        return torch.fft.irfft(spectra, self.size)
+
+    def model(self, audio: Tensor, gaps: background.Gaps | None) -> tuple[Tensor, Tensor, Tensor]:
+        """Take audio as background: its predictor, that filter's response, and the audio's spectrum."""
+        if gaps is not None:
+            audio = gaps.interpolate(audio, self.window)
+        taps = background.fit(audio, self.window, self.order)
+        return taps, torch.fft.rfft(taps, self.size), torch.fft.rfft(audio)
+
+    def judge(self, audio: Tensor, gaps: background.Gaps | None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Take audio as background: its log-likelihood, whitening response, whitened form and variance."""
+        taps, response, spectrum = self.model(audio, gaps)
+        white = self.wave(spectrum.mul_(response))
+        white[..., : self.order] = 0
+        variance = background.local_variance(white, self.cell).add_(STEADY_SHARE)
+        surprise = variance[..., : len(self.emphasis)].log() - 2 * taps[..., :1].log()
+        return -(surprise @ self.emphasis).sum(-1), response, white, variance
+
+    def polish(self, segments: Segments, kind: Tensor, offset: Tensor, gain: Tensor) -> dict[str, Tensor]:
+        """Refit the background, then take a Gauss-Newton step in gain and time. `progress` is what that gains."""
+        slope = ramp(self.size // 2 + 1, gain) * (-2j * torch.pi / self.size)
+        unit = self.unit(kind, offset)
+        rest = torch.addcmul(segments.audio, self.wave(unit), gain[..., None, None], value=-1)
+        score, response, white, variance = self.judge(rest, segments.gaps)
+        changes = unit.mul_(response)[..., None, :] * torch.stack([torch.ones_like(slope), slope])
+        if segments.gaps is not None:
+            fill = segments.gaps.fill(changes, response)
+            index = segments.gaps.index[..., None, :].expand_as(fill)
+            filled = fill.new_zeros(*fill.shape[:-1], self.size).scatter_add_(-1, index, fill)
+            changes += torch.fft.rfft(filled) * response[..., None, :]
+        scale = variance.rsqrt_()[..., None].expand(*variance.shape, self.cell).flatten(-2)
+        rows = self.wave(changes).mul_(scale[..., None, :])
+        own, cross, _, steep = (rows @ rows.mT).sum(2).flatten(-2).unbind(-1)
+        on_gain, on_time = rows.mul_(white.mul_(scale)[..., None, :]).sum((2, 4)).unbind(-1)
+        own, steep = own + tiny(gain), steep + tiny(gain)
+        steep = (steep - cross.square() / own).maximum(1e-3 * steep)
+        move = (on_time - cross / own * on_gain) / steep
+        change = (on_gain - cross * move) / own
+        progress = (change * on_gain + move * on_time) / 2
+        gain = (gain + change.nan_to_num_(0, 0, 0)).maximum(0.1 * gain)
+        # The linear model holds for a fraction of the whitened template's own period.
+        limit = 0.7 * (own / steep).sqrt().nan_to_num_(0)
+        return {
+            "evidence": score + progress,
+            "progress": progress,
+            "offset": offset + (move / gain).nan_to_num_(0).clamp(-limit, limit).clamp(-self.cell, self.cell),
+            "gain": gain,
+            "gain_variance": 1 / own,
+            "time_variance": 1 / (steep * gain.square()).clamp(min=1e-6),
+        }
+
+    def polished(
+        self, segments: Segments, kind: Tensor, offset: Tensor, gain: Tensor, lag: Tensor
+    ) -> dict[str, Tensor]:
+        """Up to two steps for each of the (n, n_hypotheses) fits. A hopeless one stays `lag` behind the first."""
+        fit = {
+            "offset": offset.clone(),
+            "gain": gain.clone(),
+            "progress": torch.where(lag < HOPELESS, torch.inf, 0 * gain),
+        }
+        fit |= {name: torch.ones_like(gain) for name in ("evidence", "gain_variance", "time_variance")}
+        for _ in range(2):
+            rows, columns = (fit["progress"] > SETTLED).nonzero().unbind(1)
+            if len(rows):
+                starts = (x[rows, columns, None] for x in (kind, fit["offset"], fit["gain"]))
+                for name, values in self.polish(segments[rows], *starts).items():
+                    fit[name][rows, columns] = values[:, 0]
+        fit["evidence"] = torch.where(lag < HOPELESS, fit["evidence"], fit["evidence"][:, :1] - lag)
+        fit["time"] = segments.origin + fit.pop("offset")
+        del fit["progress"]
+        return fit
+
+    def rivals(self, segments: Segments, pulses: Fits, radius: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Each pulse's present fit and the best few near it, such as those a ring period away.
+
+        Returns:
+            Their kinds, offsets and gains, and the nats by which each trails the present fit.
+        """
+        offset = (pulses.time[:, None] - segments.origin).to(pulses.gain)
+        own = self.unit(pulses.kind[:, None], offset) * pulses.gain[:, None, None, None]
+        _, response, rest = self.model(segments.audio - self.wave(own), segments.gaps)
+        precision = power(response)
+        whole = rest.add_(own).mul_(precision)
+        # Whitening stresses the highs, whose peaks can fall between samples, so search at twice the rate.
+        match = 2 * torch.fft.irfft((whole * self.spectra.conj().resolve_conj()).sum(2), 2 * self.size)
+        match = match[..., 2 * (self.shift - radius) - 1 : 2 * (self.shift + radius) + 2]
+        norm = (precision * power(self.spectra)).sum((2, 3))[..., None] * (2 / self.size) + tiny(match)
+        left, middle, right = match[..., :-2], match[..., 1:-1], match[..., 2:]
+        fraction, top = summit(left, middle, right)
+        height = torch.where((middle >= left) & (middle >= right), top, -torch.inf)
+        n_kinds = len(self.spectra)
+        height, place = height.topk(max(1, min(3, (MOST_HYPOTHESES - 1) // n_kinds)))
+        place = torch.where(height.isfinite(), place, place[..., :1])
+        kind = indices(n_kinds, place)[:, None].expand_as(place).flatten(1)
+        top = top.gather(-1, place)
+        gain, worth = (top / norm).flatten(1), (top.clamp(min=0).square() / norm / 2).flatten(1)
+        moved = ((place + fraction.gather(-1, place)) / 2 + (self.shift - radius)).flatten(1)
+        same = (kind == pulses.kind[:, None]) & ((moved - offset).abs() < 0.5)
+        lead = (worth * same).amax(1, keepdim=True)
+        lag = (1 - MISMATCH) * lead - worth
+        same &= ((moved - offset).abs() < 0.05) & ((gain / pulses.gain[:, None] - 1).abs() < 0.025)
+        present = (pulses.kind[:, None], offset, pulses.gain[:, None], torch.zeros_like(offset))
+        others = (kind, moved, gain.maximum(0.3 * pulses.gain[:, None]), lag.masked_fill(same, torch.inf))
+        kind, offset, gain, lag = (torch.cat(pair, 1) for pair in zip(present, others, strict=True))
+        return kind, offset, gain, lag
+
+    def refit(
+        self,
+        residual: Tensor,
+        missing: Tensor | None,
+        pulses: Fits,
+        *,
+        removed: bool,
+        prior: Callable[[Tensor, Tensor, dict[str, Tensor]], Tensor],
+        radius: int = 0,
+    ) -> Fits:
+        """Refine the pulses and weigh the evidence for each, given all the others.
+
+        Args:
+            residual: (n_channels, length) the signal less the pulses found so far.
+            missing: Its clipped samples, if any.
+            pulses: Where to start.
+            removed: Whether these pulses are among those subtracted.
+            prior: Log odds of hypotheses, given their pulses' indices, their kinds and their fits.
+            radius: Above zero, also try other kinds, and other times within this many samples.
+        """
+        result = pulses[indices(len(pulses), residual)]
+        for rows, segments in self.batches(residual, missing, pulses, removed):
+            own = pulses[rows]
+            kind, gain = own.kind[:, None], own.gain[:, None]
+            offset = (own.time[:, None] - segments.origin).to(gain)
+            lag = torch.zeros_like(gain)
+            if self.fine and len(self.spectra) > 1:
+                kind, gain = torch.stack([own.kind, own.rival], 1), torch.stack([own.gain, own.rival_gain], 1)
+                offset = (torch.stack([own.time, own.rival_time], 1) - segments.origin).to(gain)
+                lag = torch.zeros_like(gain)
+            elif radius:
+                kind, offset, gain, lag = self.rivals(segments, own, min(radius, self.shift - 2))
+            fit = self.polished(segments, kind, offset, gain, lag)
+            score = fit["evidence"] + prior(rows, kind, fit)
+            fit["evidence"] -= self.judge(segments.audio, segments.gaps)[0]
+            top, best = score.max(1, keepdim=True)
+            second, other = score.masked_fill(kind == kind.gather(1, best), -torch.inf).max(1, keepdim=True)
+            chosen = {name: values.gather(1, best) for name, values in (fit | {"kind": kind}).items()}
+            chosen |= {"margin": (top - second) / OPTIMISM, "rival": kind.gather(1, other)}
+            chosen |= {"rival_gain": fit["gain"].gather(1, other), "rival_time": fit["time"].gather(1, other)}
+            for name, values in chosen.items():
+                getattr(result, name)[rows] = values[:, 0]
+        return replace(result, evidence=result.evidence.nan_to_num(-100))

@@ -1,0 +1,1 @@
+"""What the user's examples show of the source."""

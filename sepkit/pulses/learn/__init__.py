@@ -1,0 +1,1 @@
+"""The first stage: learn the source from the examples and the recording."""

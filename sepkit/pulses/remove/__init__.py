@@ -1,0 +1,1 @@
+"""The third stage: take given pulses out of the audio."""

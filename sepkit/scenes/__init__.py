@@ -1,0 +1,5 @@
+"""Seeded synthetic scenes with known answers, for the built-in example, sweeps, tests and benchmarks."""
+
+from sepkit.scenes.pulses import PAPER_RATE, Scene, discharges, paper_scene, pulses_over, stun_scene
+
+__all__ = ["PAPER_RATE", "Scene", "discharges", "paper_scene", "pulses_over", "stun_scene"]

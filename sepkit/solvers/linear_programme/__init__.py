@@ -1,0 +1,1 @@
+"""Basis pursuit: the ℓ1 linear programme and its derivative."""
