@@ -1,8 +1,10 @@
 """What the benchmarks share: their arguments, their recordings, a timer and a Markdown table."""
 
 import argparse
+import functools
 import subprocess
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,8 +13,10 @@ import torch
 
 from sepkit.cli import demo
 from sepkit.dsp.metrics import snr
+from sepkit.dsp.recording import Example
 from sepkit.dsp.resampling import resample
 from sepkit.io.audio import open_audio
+from sepkit.scenes.sounds import SOUNDS, Draw, drawn_scene
 
 ROOT = Path(__file__).resolve().parents[1]
 ANGLES = torch.tensor([17.0, 77, 137]).deg2rad()
@@ -116,3 +120,83 @@ def table(title, header, rows):
         lines.append(f"| {' | '.join(f'{x:.1f}' if isinstance(x, float) else str(x) for x in row)} |")
         print(lines[-1], flush=True)
     return "\n".join(lines) + "\n"
+
+
+def onset_f1(times_s, onsets_s, within_s):
+    """One common offset of up to `within_s` is allowed."""
+    if not (len(times_s) and len(onsets_s)):
+        return 0.0
+    lags = np.asarray(times_s)[:, None] - np.asarray(onsets_s)
+    offset = np.median(np.take_along_axis(lags, np.abs(lags).argmin(0)[None], 0))
+    near = np.abs(lags - np.clip(offset, -within_s, within_s)) < within_s
+    return 2 * min(near.any(0).sum(), near.any(1).sum()) / sum(near.shape)
+
+
+@functools.cache
+def _collection(source, rate):
+    return whole(source, rate)
+
+
+def background_of(options, draw, seconds, *, with_music):
+    """One speaker, several at once, music, or clutter with or without a speaker; over a faint hiss."""
+    length, sort = round(seconds * draw.rate), draw.between(0, 1)
+
+    def excerpt(sources):
+        audio = _collection(sources[int(draw.between(0, len(sources)))], draw.rate)
+        audio = audio.roll(int(draw.between(0, len(audio)))).repeat(length // len(audio) + 1)[:length]
+        return (audio / audio.std()).to(draw.like)
+
+    voices = speakers(options)
+    if sort < 0.25:
+        audio = draw.clutter(length) + (excerpt(voices) if sort < 0.08 else 0)
+    elif sort < 0.45 and with_music and options.music:
+        audio = excerpt(sorted(options.music.iterdir()))
+    else:
+        audio = sum(excerpt(voices) for _ in range(round(draw.scale(2, 6)) if sort > 0.85 else 1))
+    if draw.between(0, 1) < 0.12:  # a hum, whose partials beat within a band
+        turn = 2 * torch.pi * draw.scale(30, 250) * draw.clock(seconds).double()
+        hum = sum(draw.normal(1) / k * torch.sin(k * turn + k * k) for k in range(1, 9)).float()
+        audio = audio / audio.std() + draw.scale(0.1, 30) * hum
+    return 0.03 * (audio / audio.std() + draw.scale(1e-4, 0.03) * draw.normal(length))
+
+
+def drawn_case(options, seed, rate, absent=0.35, **fixed):
+    """A scene of any sort, or None if the source is absent; the audio; and the examples, as a user might give them."""
+    draw = Draw(10**6 + seed, rate, torch.zeros(0, device=options.device))
+    told = ("file", "mark", "nothing", "file", "nothing", "stretch", "mark")[seed % 7]
+    told = fixed.pop("told", told)
+    background = background_of(options, draw, draw.scale(3, 14), with_music=told != "nothing")
+    sound, place = list(SOUNDS)[int(draw.between(0, len(SOUNDS)))], draw.between(0, 1)
+    sound = fixed.pop("sound", sound)
+    settings = {
+        "seed": seed,
+        "level_db": draw.between(-20 if sound == "click" else -4, 16),
+        "echo_s": draw.between(0.15, 0.5) * (place > 0.4),
+        "speed": draw.scale(0.03, 0.3) * (place > 0.8),
+        "steady": told in ("nothing", "stretch") or draw.between(0, 1) < 0.5,
+        "count": round(draw.scale(5 if told == "nothing" else 1.5, 40 if place > 0.8 else 150)),
+    }
+    scene = drawn_scene(background, rate, sound, **settings | fixed)
+    there = draw.between(0, 1) > absent and len(scene.onsets_s) > (4 if told == "nothing" else told != "file")
+    audio, first = scene.mixture if there else background, float(scene.onsets_s[0])
+    start, stop = (
+        max(0.0, first - draw.scale(0.01, 0.1)),
+        first + len(scene.examples[sound]) / rate + draw.scale(0.02, 0.2),
+    )
+    if told == "stretch" and there:  # from other pulses than the recording's
+        audio = audio[round(start * rate) + 2 * rate :] if len(audio) > (start + 4) * rate else audio
+        cut_s = (len(background) - len(audio)) / rate
+        onsets_s = scene.onsets_s[scene.onsets_s > cut_s] - cut_s
+        there, scene = len(onsets_s) > 0, replace(scene, onsets_s=onsets_s)
+    examples = {
+        "nothing": (),
+        "file": (Example(sound, scene.examples[sound], rate),),
+        "mark": (
+            Example(sound, (audio if there else scene.mixture)[round(start * rate) : round(stop * rate)], rate, start),
+        ),
+        "stretch": (Example(sound, scene.known[round(start * rate) :][: 2 * rate], rate),),
+    }[told]
+    if not there and told == "mark":  # the marked sound is heard once
+        audio = audio.clone()
+        audio[round(start * rate) : round(stop * rate)] = examples[0].audio
+    return scene if there else None, audio, examples

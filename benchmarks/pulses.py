@@ -1,4 +1,4 @@
-"""The pulse method beside sbmca, ffmpeg's adeclick and noisereduce; and how well its confidence is calibrated."""
+"""The pulse method on dry clicks, beside sbmca, adeclick and noisereduce; and how well its confidence is calibrated."""
 
 import itertools
 import tempfile

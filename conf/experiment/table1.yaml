@@ -1,5 +1,7 @@
 # @package _global_
 # separate.py: the semi-blind MCA paper's Table I, on its fixed grid and with automatic penalties.
+scene:
+  kind: paper
 method:
   grid: true
   first_shift: 3

@@ -126,6 +126,7 @@ def separate_file(job: Job, item: Item, device: torch.device, shrink: int = 1) -
                 "duration_s": recording.seconds,
             },
             "pulses": None if events is None else len(events),
+            "lowered_db": None if events is None else [burst.lowered_db for burst in bursts],
             "details": notes.details,
             "scores": scorer.scores(bss_eval=bool(notes.sources)) if scorer else None,
             "warnings": file.warnings + notes.warnings + totals.warnings,

@@ -30,7 +30,9 @@ def _node(name: str, settings: list[tuple[str, Any, Any]]) -> Any:
 class Scene:
     """The built-in scene, used when there is no input. `speaker` is `low`, `high`, or speech of your own."""
 
-    kind: str = "paper"
+    kind: str = "room"
+    echo_s: float | None = None
+    speed: float = 0.0
     speaker: str = "low"
     level_db: float = -5.5
     noise: float = 0.0

@@ -15,7 +15,8 @@ from sepkit.io.files import about, expand
 
 VOICES = Path(__file__).resolve().parents[1] / "voices"
 STUN_RATE = 16_000
-RANGES = {"seconds": (1, 3600), "level_db": (-200, 200), "noise": (0, 1000)}
+ECHO_S = {"room": 0.3, "stun": 0.0, "paper": 0.0}
+RANGES = {"seconds": (1, 3600), "level_db": (-200, 200), "noise": (0, 1000), "speed": (0, 1)}
 
 
 def speaker_files(speaker: str) -> list[Path]:
@@ -38,8 +39,16 @@ def speech(speaker: str, rate: int, seconds: float, seed: int = 0) -> Tensor:
     return audio.roll(-seed * rate).repeat(length // len(audio) + 1)[:length]
 
 
+def _echo_s(settings: dict[str, Any]) -> float:
+    return float(ECHO_S[settings["kind"]] if settings["echo_s"] is None else settings["echo_s"])
+
+
 def check_scene(settings: dict[str, Any]) -> None:
-    require(settings["kind"] in ("paper", "stun"), f"scene.kind is {settings['kind']}, but must be paper or stun")
+    require(settings["kind"] in ECHO_S, f"scene.kind is {settings['kind']}, but must be room, stun or paper")
+    echo_s = _echo_s(settings)
+    require(echo_s == 0 or 0.1 <= echo_s <= 2, f"scene.echo_s is {echo_s}, but must be 0 or from 0.1 to 2")
+    require(bool(echo_s) or not settings["speed"], "scene.speed needs a room: set scene.echo_s")
+    require(not settings["speed"] or settings["seconds"] <= 60, "with scene.speed, scene.seconds is at most 60")
     for key, (low, high) in RANGES.items():
         require(low <= settings[key] <= high, f"scene.{key} is {settings[key]}, but must be from {low} to {high}")
     require_seed(settings["seed"], "scene.seed")
@@ -54,6 +63,8 @@ def write_scene(folder: Path, settings: dict[str, Any]) -> dict[str, Any]:
     )
     voice = speech(settings["speaker"], scenes.PAPER_RATE if kind == "paper" else STUN_RATE, seconds, settings["seed"])
     scene = scenes.paper_scene(voice, **options) if kind == "paper" else scenes.stun_scene(voice, STUN_RATE, **options)
+    if echo_s := _echo_s(settings):
+        scene = scenes.with_a_room(scene, echo_s, settings["speed"], settings["seed"])
     signals = {
         "example": scene.mixture,
         "truth/known": scene.known,

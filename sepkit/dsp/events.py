@@ -1,5 +1,6 @@
 """The forensic answer: each pulse's time and kind, grouped into bursts and runs of one kind."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -12,13 +13,29 @@ from torch import Tensor
 BEATS_OF_SILENCE = 4.5
 LEAST_GAP_S = 0.1
 GAP_WITHOUT_RHYTHM_S = 1.0
-ROW = np.dtype([("time_s", "f8"), ("kind", "i2"), ("gain", "f4"), ("confidence", "f4"), ("burst", "i4")])
+MOST_MISSING, LEAST_CONFIDENCE, LEAST_LOWERED_DB = 0.15, 0.8, 10.0
+ROW = np.dtype(
+    [
+        ("time_s", "f8"),
+        ("kind", "i2"),
+        ("gain", "f4"),
+        ("confidence", "f4"),
+        ("burst", "i4"),
+        ("energy", "f4"),
+        ("error", "f4"),
+    ]
+)
 
 
 def burst_numbers(times: Tensor, period: float) -> Tensor:
     """Number sorted times, in seconds, from 0 by their burst. `period` is 0 for a source with no rhythm."""
     gap = max(LEAST_GAP_S, BEATS_OF_SILENCE * period) if period else GAP_WITHOUT_RHYTHM_S
     return (times.diff(prepend=times[:1]) > gap).cumsum(0)
+
+
+def _lowered_db(rows: np.ndarray) -> float | None:
+    energy, error = (float(rows[name].sum(dtype=float)) for name in ("energy", "error"))
+    return round(10 * math.log10(1 + energy / error), 1) if error > 0 else None
 
 
 class Event(NamedTuple):
@@ -38,7 +55,10 @@ class Span(NamedTuple):
 
 
 class Burst(NamedTuple):
-    """Pulses in close succession. Each pulse lasts until the next, and the last for one mean interval."""
+    """Pulses in close succession. Each pulse lasts until the next, and the last for one mean interval.
+
+    `lowered_db` is about how far their sound was lowered, where the method can tell.
+    """
 
     start_s: float
     duration_s: float
@@ -46,6 +66,7 @@ class Burst(NamedTuple):
     rate_hz: float
     seconds: dict[str, float]
     runs: list[Span]
+    lowered_db: float | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +74,8 @@ class Events(Sequence[Event]):
     """A sequence of `Event`s in order of time, stored compactly.
 
     Attributes:
-        rows: A NumPy record per pulse, with the fields time_s, kind, gain, confidence and burst.
+        rows: A NumPy record per pulse, with the fields time_s, kind, gain, confidence and burst; and where a method
+            knows them, the energy of the sound that it removed and the expected energy of its error.
         names: The template that each kind stands for.
         period: The usual interval in seconds, or 0.
     """
@@ -64,10 +86,21 @@ class Events(Sequence[Event]):
 
     @classmethod
     def of(
-        cls, time_s: Tensor, kind: Tensor, gain: Tensor, confidence: Tensor, names: tuple[str, ...], period: float
+        cls,
+        time_s: Tensor,
+        kind: Tensor,
+        gain: Tensor,
+        confidence: Tensor,
+        names: tuple[str, ...],
+        period: float,
+        *energies: Tensor,
     ) -> "Events":
         rows = np.zeros(len(time_s), ROW)
-        for name, values in (("time_s", time_s), ("kind", kind), ("gain", gain), ("confidence", confidence)):
+        for name, values in zip(
+            ("time_s", "kind", "gain", "confidence", "energy", "error"),
+            (time_s, kind, gain, confidence, *energies),
+            strict=False,
+        ):
             rows[name] = values.cpu().numpy()
         return cls(rows, names, period).numbered()
 
@@ -92,11 +125,31 @@ class Events(Sequence[Event]):
     def __getitem__(self, index: int | slice | np.ndarray) -> "Event | Events":
         if isinstance(index, slice | np.ndarray):
             return replace(self, rows=self.rows[index])
-        time_s, kind, *rest = self.rows[index].item()
+        time_s, kind, *rest = self.rows[index].item()[:5]
         return Event(time_s, self.names[kind], *rest)
 
     def __repr__(self) -> str:
         return f"Events({len(self)} pulses of {', '.join(self.names) or 'no kind'})"
+
+    def doubts(self) -> list[str]:
+        """Warnings about a list that is probably wrong or incomplete, or a sound of which much is left."""
+        if not len(self):
+            return []
+        gaps = np.diff(self.rows["time_s"])[np.diff(self.rows["burst"]) == 0]
+        missing = (
+            int(np.maximum(np.round(gaps / max(self.period, np.median(gaps))) - 1, 0).sum())
+            if self.period and len(gaps)
+            else 0
+        )
+        sure, lowered = float(self.rows["confidence"].mean()), _lowered_db(self.rows)
+        doubts = {
+            f"the pulses keep a rhythm, but about {missing} of its beats have none": missing
+            > MOST_MISSING * len(self) + 1,
+            f"the pulses are doubtful (mean confidence {sure:.2f}); check them by ear": sure < LEAST_CONFIDENCE,
+            f"much of the sound remains: it was lowered by only about {lowered or 0:.0f} dB": (lowered or np.inf)
+            < LEAST_LOWERED_DB,
+        }
+        return [doubt for doubt, holds in doubts.items() if holds]
 
     def bursts(self) -> Iterator[Burst]:
         for rows in np.split(self.rows, np.flatnonzero(np.diff(self.rows["burst"])) + 1) if len(self) else []:
@@ -114,4 +167,5 @@ class Events(Sequence[Event]):
                 rate_hz,
                 dict(zip(self.names, seconds, strict=True)),
                 runs,
+                _lowered_db(rows),
             )

@@ -39,11 +39,14 @@ class Recording:
         return Recording(self.rate, self.n_channels, stop - start, lambda a, b: self.read(start + a, start + b))
 
     def excerpts(self, seconds: float) -> Iterator[Tensor]:
-        """Cover the recording, in an order in which any first few excerpts are spread all over it."""
+        return (self.read(*span) for span in self.spans(seconds))
+
+    def spans(self, seconds: float) -> Iterator[tuple[int, int]]:
+        """Cover the recording, in an order in which any first few spans are spread all over it."""
         count = max(1, round(self.seconds / seconds))
         bits = (count - 1).bit_length()
         for index in sorted(range(count), key=lambda index: f"{index:0{bits}b}"[::-1]):
-            yield self.read(index * self.length // count, (index + 1) * self.length // count)
+            yield index * self.length // count, (index + 1) * self.length // count
 
     def sample(self, seconds: float, wanted: Callable[[Tensor], object] = torch.any, pieces: int = 4) -> Tensor:
         """The whole of a short recording; or about `seconds` of a long one, from excerpts that are `wanted`.

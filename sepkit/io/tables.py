@@ -46,12 +46,12 @@ def write_events(folder: Path, events: Events, bursts: list[Burst]) -> None:
     rows = (
         (f"{time:.6f}", events.names[kind], f"{gain:.5g}", f"{sure:.4f}", burst)
         for part in parts
-        for time, kind, gain, sure, burst in part
+        for time, kind, gain, sure, burst, *_ in part
     )
     write_table(folder / "events.csv", ("time_s", "template", "gain", "confidence", "burst"), rows)
     write_table(
         folder / "bursts.csv",
-        ("start_s", "duration_s", "pulses", "rate_hz", *(f"{name}_s" for name in events.names)),
+        ("start_s", "duration_s", "pulses", "rate_hz", *(f"{name}_s" for name in events.names), "lowered_db"),
         (
             (
                 f"{x.start_s:.6f}",
@@ -59,6 +59,7 @@ def write_events(folder: Path, events: Events, bursts: list[Burst]) -> None:
                 x.pulses,
                 f"{x.rate_hz:.3f}",
                 *(f"{s:.6f}" for s in x.seconds.values()),
+                x.lowered_db,
             )
             for x in bursts
         ),

@@ -58,7 +58,7 @@ class FittedPulse:
             pulses = detect_pulses(source, audio)
         else:
             pulses = fit_listed(source, audio, self.listed.moved(-start / source.rate))
-        known = remove_pulses(source, audio, pulses)
+        known, pulses = remove_pulses(source, audio, pulses, relabel=self.listed is None)
         stems = {"known": known, "background": audio - known}
         curves = {"evidence of each pulse": pulses.evidence[:1000].tolist()}
         return denoised(

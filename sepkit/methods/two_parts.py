@@ -1,6 +1,7 @@
 """What the methods for a repeating source share: their stems, their notes and the optional denoising."""
 
 from dataclasses import replace
+from typing import Any
 
 from torch import Tensor
 
@@ -8,9 +9,12 @@ from sepkit.dsp.recording import Recording
 from sepkit.dsp.wiener import Noise
 from sepkit.methods.protocol import Given, Notes, Parts
 from sepkit.pulses.detect.stage import detect_pulses
-from sepkit.pulses.learn.stage import SAMPLE_S
+from sepkit.pulses.learn.search import SAMPLE_S
 from sepkit.pulses.remove.stage import remove_pulses
 from sepkit.pulses.source import Source
+
+LEAST_SURE = 1.5
+"""Log odds for the source below which the result carries a warning."""
 
 
 def noise_in(recording: Recording, given: Given, source: Source) -> Noise | None:
@@ -18,7 +22,7 @@ def noise_in(recording: Recording, given: Given, source: Source) -> Noise | None
     if not given.denoise:
         return None
     sample = recording.sample(SAMPLE_S / 2)
-    return Noise.of(sample - remove_pulses(source, sample, detect_pulses(source, sample)), recording.rate)
+    return Noise.of(sample - remove_pulses(source, sample, detect_pulses(source, sample))[0], recording.rate)
 
 
 def denoised(
@@ -35,18 +39,32 @@ def denoised(
     return replace(parts, stems={"known": known, "background": clean, "residual": noisy - clean}, stages=stages)
 
 
+def _outcome(decision: dict[str, Any]) -> str:
+    """What became of a sound whose pulses were not found."""
+    names = ", ".join(decision["examples"])
+    if decision["steady"]:
+        return f"a steady sound{names and f' like {names}'} was removed; it has no pulses to list"
+    if decision["marked"]:
+        return f"the sound marked as {names} was not found anywhere else, so nothing was removed"
+    return f"no pulse like the example ({names}) was found" if names else "no repeating sound was found"
+
+
 def notes_on(source: Source, noise: Noise | None, *, searched: bool = True) -> Notes:
     adapted = source.templates
     details: dict[str, object] = {
         "templates": list(adapted.names) if adapted else [],
         "period_s": source.period or None,
     }
+    details["decisions"] = source.decisions
     if noise:
         details["noise_rms"] = noise.rms
-    missing = "no pulse like the example was found" if source.given else "no repeating sound was found"
+    warnings = [_outcome(decision) for decision in source.decisions if not decision["present"]]
+    warnings = warnings if source.decisions or not searched else ["the recording is too short to look for pulses in"]
+    unsure = [x for x in source.decisions if x["present"] and x["log_odds"] < LEAST_SURE]
+    warnings += ["it is not certain that the source is there; check the pulses by ear"] * bool(unsure)
     templates = {
         name: list(zip(x.names, x.waves, strict=True))
         for name, x in (("given", source.given), ("adapted", adapted))
         if x
     }
-    return Notes(details, [missing] if searched and not adapted else [], templates=templates)
+    return Notes(details, warnings, templates=templates)

@@ -119,4 +119,4 @@ class Totals:
     @property
     def warnings(self) -> list[str]:
         warning = f"the solver did not converge on {self._unconverged} frames, which may be poorly separated"
-        return [warning] if self._unconverged else []
+        return [warning] * bool(self._unconverged) + (events.doubts() if (events := self.events) else [])

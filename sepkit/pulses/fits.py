@@ -21,6 +21,7 @@ class Fits:
         rival, rival_gain, rival_time: That next best kind, and its fit.
         gain_variance, time_variance: Squared standard errors.
         confidence: Probability that the pulse is real and of this kind.
+        energy, error: Of the sound that was removed for it, and the expected energy of that sound's error.
     """
 
     time: Tensor
@@ -34,11 +35,15 @@ class Fits:
     gain_variance: Tensor
     time_variance: Tensor
     confidence: Tensor
+    energy: Tensor
+    error: Tensor
 
     @classmethod
     def at(cls, time: Tensor, kind: Tensor, gain: Tensor) -> "Fits":
         zero, one = torch.zeros_like(gain), torch.ones_like(gain)
-        return cls(time.double(), kind, gain, zero, one * torch.inf, kind, gain, time.double(), one, one, one)
+        return cls(
+            time.double(), kind, gain, zero, one * torch.inf, kind, gain, time.double(), one, one, one, zero, zero
+        )
 
     @classmethod
     def none(cls, like: Tensor) -> "Fits":

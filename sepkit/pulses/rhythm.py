@@ -127,3 +127,17 @@ class Rhythm:
             rivals = add_at(times.new_zeros(4 * len(times)), beat.flatten(), claims.flatten())[beat] - claims
             rate = (belief[index] * offered / (1 + rivals.clamp(min=0))).sum(1)
         return rate
+
+
+def regularity(times: Tensor, precision: float) -> float:
+    """Log-likelihood ratio of the intervals for a beat, with skips or a limp, against no rhythm at all."""
+    gaps = times.diff()
+    if len(gaps) < 3:
+        return 0.0
+    beats = gaps / gaps.median()
+    off = (beats - beats.round().clamp(1, 3)).abs() * beats.round().clamp(1, 3) ** 0.5
+    off = torch.stack([off, (gaps / gaps.roll(2)).log().abs() * 1.5]).clamp(max=1)
+    widths = (0.002 * 2.0 ** indices(7, times)).clamp(min=precision / float(gaps.median()))
+    ratios = 0.75 * torch.exp(-off[..., None] / widths) / (2 * widths) + 0.25
+    ratios = ratios.log()
+    return max(0.0, float((ratios.sum(1) - ratios.amax(1).clamp(min=0)).max()))

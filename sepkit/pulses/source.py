@@ -1,33 +1,40 @@
 """The model of everything that repeats in one recording, which the three stages hand on."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from sepkit.dsp.events import Events
 from sepkit.dsp.tensors import tiny
-from sepkit.pulses.detect.envelopes import EnvelopeDetector
 from sepkit.pulses.detect.matched import Detector
+from sepkit.pulses.detect.patterns import PatternDetector
 from sepkit.pulses.fits import Fits
-from sepkit.pulses.remove.exemplars import Exemplars
+from sepkit.pulses.remove.steady import Steady
+from sepkit.pulses.spectrogram import hop_at
 from sepkit.pulses.templates import Templates, together
 
 
 @dataclass(frozen=True)
-class CoherentPart:
+class WaveformPart:
     """A detector, and the change of channels that it works behind.
 
     Attributes:
         rotation: (n_components, n_channels). It decorrelates the channels, so that copies of one channel
             do not count twice, leaves out dead ones, and scales the sample's peak to 1.
         restoration: Its pseudo-inverse.
+        dry, examples: As in `PatternPart`.
+        variation: Whether to look for more of the sound than the templates hold.
     """
 
     detector: Detector
     rotation: Tensor
     restoration: Tensor
+    dry: Templates | None = None
+    examples: Tensor | None = None
+    variation: bool = True
 
     @property
     def templates(self) -> Templates:
@@ -38,43 +45,59 @@ class CoherentPart:
     def period(self) -> float:
         return self.detector.rhythm.period
 
+    @property
+    def lasts(self) -> int:
+        return self.detector.templates.reach(0.9)
+
     def turned(self, audio: Tensor) -> Tensor:
         return self.rotation @ (audio - audio.mean(-1, keepdim=True))
 
 
 @dataclass(frozen=True)
-class IncoherentPart:
-    """An envelope detector on one channel, and a model of the sound for all.
+class PatternPart:
+    """A sound that is found by its pattern in the spectrogram.
 
     Attributes:
-        templates: The mean pulses, for display.
-        levels: (n_channels,) the source's level in the recording over the example's.
-        extent: Samples before and after an onset outside which the recording is left alone.
+        level: Of the audio that the detector learned from.
+        templates: A typical pulse of each kind, on the recording's channels.
+        dry: Each kind's direct sound, if the examples show it.
+        examples: (n, length) pulses of an example that was recorded apart.
     """
 
-    detector: EnvelopeDetector
-    variation: Exemplars
+    detector: PatternDetector
+    level: float
     templates: Templates
-    channel: int
-    levels: Tensor
-    extent: tuple[int, int]
+    dry: Templates | None = None
+    examples: Tensor | None = None
 
     @property
     def period(self) -> float:
         return self.detector.rhythm.period
 
+    @property
+    def lasts(self) -> int:
+        """Samples for which a pulse is strong."""
+        return max(1, self.detector.lasts) * hop_at(self.templates.rate)
+
+
+Part = WaveformPart | PatternPart
+
 
 @dataclass(frozen=True)
 class Source:
-    """The sources found, each looked for in what the earlier ones leave.
+    """The sounds that were found.
 
     Attributes:
         given: The examples' templates, or None.
+        steady: Sounds with no pulses to count.
+        decisions: For each sound that was looked for, whether it is present and why, as plain values.
     """
 
-    parts: tuple[CoherentPart | IncoherentPart, ...]
+    parts: tuple[Part, ...]
     given: Templates | None
     rate: int
+    steady: tuple[Steady, ...] = ()
+    decisions: list[dict[str, Any]] = field(default_factory=list)
 
     @property
     def period(self) -> float:
@@ -94,7 +117,7 @@ class Source:
             ),
         )
 
-    def shares(self, pulses: Fits) -> Iterator[tuple[CoherentPart | IncoherentPart, Fits, int]]:
+    def shares(self, pulses: Fits) -> Iterator[tuple[Part, Fits, int]]:
         """Each part, its own pulses with kinds counted from its first, and that first kind."""
         first = 0
         for part in self.parts:
@@ -114,5 +137,12 @@ class Source:
             scale = templates.waves.norm(dim=-1).amax(1) / (self.given.waves.norm(dim=(1, 2))[source] + tiny(scale))
         gain = pulses.gain * scale[pulses.kind]
         return Events.of(
-            pulses.time.clamp(min=0) / self.rate, pulses.kind, gain, pulses.confidence, templates.names, self.period
+            pulses.time.clamp(min=0) / self.rate,
+            pulses.kind,
+            gain,
+            pulses.confidence,
+            templates.names,
+            self.period,
+            pulses.energy,
+            pulses.error,
         )

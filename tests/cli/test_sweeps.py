@@ -7,7 +7,14 @@ from omegaconf import OmegaConf
 
 from tests.helpers import ROOT, finish, run, start, summary, table
 
-SWEEP = ("-m", "scene.seconds=1", "method=mca_identity,mca_dct", "method.grid=true", "method.first_shift=3")
+SWEEP = (
+    "-m",
+    "scene.kind=paper",
+    "scene.seconds=1",
+    "method=mca_identity,mca_dct",
+    "method.grid=true",
+    "method.first_shift=3",
+)
 
 
 class Returns(Callback):

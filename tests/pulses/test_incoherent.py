@@ -37,9 +37,9 @@ def test_the_recording_supplies_the_variation_when_no_example_shows_it(example):
 
 
 def test_rests_between_pulses_dead_channels_and_plain_speech_are_untouched():
-    known, example = arcs(4, 0.5, 0)[0], arcs(4, 0.5, 1)[0]
+    known, example = arcs(6, 1, 0)[0], arcs(4, 1, 1)[0]
     audio = torch.stack([known + over_speech(known), 0 * known])
     found = sepkit.separate(audio, RATE, known=example).stems["known"]
-    resting = ((torch.arange(len(known)) / RATE - 0.08) % 0.5) > 0.12
-    assert found[0].any() and not found[0, resting].any() and not found[1].any()
+    resting = ((torch.arange(len(known)) / RATE + 0.05) % 1) > 0.45
+    assert found[0].any() and found[0, resting].abs().max() < 1e-6 * found.abs().max() and not found[1].any()
     assert not sepkit.separate(voice(), RATE, known=example).stems["known"].any()

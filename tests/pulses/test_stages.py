@@ -60,7 +60,7 @@ def test_confidence_is_about_the_share_that_is_right():
 def test_removal_takes_out_the_listed_pulses_and_no_others(source):
     scene, middle = stun(seed=3), 4 * RATE
     audio = scene.mixture[None]
-    sound = remove_pulses(source, audio, fit_listed(source, audio, typed(scene, scene.onsets_s < 4)))[0]
+    sound = remove_pulses(source, audio, fit_listed(source, audio, typed(scene, scene.onsets_s < 4)))[0][0]
     assert snr(scene.known[:middle], sound[:middle]) > 28 and not sound[middle:].any()
 
 

@@ -133,7 +133,7 @@ class FrameCutter:
 
     def cut(self, audio: Tensor) -> Cut:
         pulses, middle = detect_pulses(self.source, audio), self.settings.n_shifts // 2
-        sound = remove_pulses(self.source, audio, pulses)
+        sound, pulses = remove_pulses(self.source, audio, pulses)
         if self.settings.grid:
             frames = Frames(self.size, 1).cut(audio).transpose(0, 1).flatten(1)
             starts = indices(len(frames), audio).double() * self.size

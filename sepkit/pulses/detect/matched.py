@@ -9,6 +9,7 @@ from torch import Tensor
 
 from sepkit.dsp.events import burst_numbers
 from sepkit.dsp.tensors import add_at, indices, ramp
+from sepkit.pulses import background
 from sepkit.pulses.detect.fitting import Fitter
 from sepkit.pulses.detect.neighbours import (
     GainPrior,
@@ -120,6 +121,8 @@ class Detector:
     def candidates(self, residual: Tensor, missing: Tensor | None) -> Fits:
         """Peaks of the matched filter, each fitted and weighed on its own."""
         found = scan(residual, self.templates, spacing=self.width // 2, least_z=LEAST_Z)
+        # Where the audio ends within a pulse, its own cut matches as well as any.
+        found = found[found.time < residual.shape[-1] - self.width - background.ORDER]
         # A peak that is both low and of the wrong gain cannot be accepted, whatever its fit shows.
         if missing is None:
             found = found[found.evidence + 1.5 * self.gains.log_odds(found.gain, found.gain_variance, found.kind) > 3]

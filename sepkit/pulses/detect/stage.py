@@ -6,25 +6,40 @@ import torch
 from torch import Tensor
 
 from sepkit.dsp.events import Events
+from sepkit.dsp.tensors import indices
 from sepkit.pulses.clipping import clipped
+from sepkit.pulses.detect.neighbours import around, neighbour_lags
 from sepkit.pulses.fits import Fits
-from sepkit.pulses.remove.stage import sound_of
-from sepkit.pulses.source import CoherentPart, Source
+from sepkit.pulses.source import Part, PatternPart, Source, WaveformPart
+from sepkit.pulses.spectrogram import Spectrogram
+
+SAME_PULSE_S = 0.02
 
 
 def detect_pulses(source: Source, audio: Tensor) -> Fits:
     """The pulses in (n_channels, length) audio, with kinds that index `source.templates`."""
-    found, first = [Fits.none(audio)], 0
-    for part in source.parts:
-        if isinstance(part, CoherentPart):
-            own = part.detector.find(part.turned(audio), clipped(audio))
-        else:
-            heard = audio[part.channel]
-            own = part.detector.find((heard - heard.mean()) / part.levels[part.channel])
+    found, owners, first = [Fits.none(audio)], [indices(0, audio)], 0
+    for number, part in enumerate(source.parts):
+        own = detect_part(part, audio)
         found.append(replace(own, kind=own.kind + first, rival=own.rival + first))
+        owners.append(torch.full_like(own.kind, number if isinstance(part, PatternPart) else -1))
         first += len(part.templates.names)
-        audio = audio if part is source.parts[-1] else audio - sound_of(part, audio, own)
-    return Fits.joined(found).in_order()
+    pulses = Fits.joined(found)
+    order = pulses.time.argsort(stable=True)
+    pulses, owner = pulses[order], torch.cat(owners)[order]
+    if len(source.parts) < 2 or not len(pulses):
+        return pulses
+    # Two sounds that are looked for apart may both claim one pulse. Their patterns' scores decide.
+    others = around(owner, -1)
+    rivals = (neighbour_lags(pulses).abs() < SAME_PULSE_S * source.rate) & (others != owner[:, None]) & (others >= 0)
+    return pulses[(owner < 0) | (pulses.evidence >= (around(pulses.evidence, 0.0) * rivals).amax(1))]
+
+
+def detect_part(part: Part, audio: Tensor) -> Fits:
+    if isinstance(part, WaveformPart):
+        return part.detector.find(part.turned(audio), clipped(audio))
+    audio = (audio - audio.mean(-1, keepdim=True)) / part.level
+    return part.detector.find(Spectrogram.of(audio, part.templates.rate, part.detector.whitener))
 
 
 def fit_listed(source: Source, audio: Tensor, listed: Events) -> Fits:
@@ -35,7 +50,7 @@ def fit_listed(source: Source, audio: Tensor, listed: Events) -> Fits:
     )
     found = [Fits.none(audio)]
     for part, own, first in source.shares(Fits.at(time * source.rate, kind.long(), audio.new_ones(len(time)))):
-        if isinstance(part, CoherentPart) and len(own):
+        if isinstance(part, WaveformPart) and len(own):
             own = part.detector.fitted_at(part.turned(audio), clipped(audio), own)
         found.append(replace(own, kind=own.kind + first, rival=own.rival + first))
     return Fits.joined(found).in_order()

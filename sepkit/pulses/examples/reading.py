@@ -18,6 +18,7 @@ from sepkit.pulses.templates import LONGEST_S, Templates, together
 
 CELL_S = 0.00025
 SHORTEST_PERIOD_S = 0.002
+TREND = round(0.1 / CELL_S)
 MOST_KINDS = 4
 MOST_COMPARED = 96
 
@@ -55,7 +56,8 @@ def envelope(audio: Tensor, cell: int) -> Tensor:
 
 def period_of(levels: Tensor, shortest: int) -> int:
     """The shortest lag at which a series repeats nearly as well as at any; 0 if it does not repeat."""
-    levels = levels - levels.mean()
+    # A run's own start and end would swamp its beat.
+    levels = levels - functional.avg_pool1d(levels[None], 2 * TREND + 1, 1, TREND, count_include_pad=False)[0]
     lags = torch.fft.irfft(power(torch.fft.rfft(levels, fast_size(2 * len(levels)))))[: len(levels) * 2 // 5]
     if len(lags) <= shortest + 2:
         return 0
@@ -119,6 +121,9 @@ def _read(name: str, audio: Tensor, rate: int) -> ExamplePulses:
     so_far = (levels - 2 * levels.quantile(0.2)).clamp(min=0).cumsum(0)
     active = int(((so_far > 0.02 * so_far[-1]) & (so_far < 0.98 * so_far[-1])).sum())
     period = period_of(levels**0.3, round(SHORTEST_PERIOD_S / CELL_S))
+    period *= bool(
+        levels.quantile(0.95) > 4 * levels[levels > 1e-6 * levels.max()].quantile(0.3)
+    )  # a tone's ripple is no train
     brief = (active * CELL_S <= LONGEST_S and so_far[-1] > 0.5 * levels.sum()) or len(audio) <= LONGEST_S * rate
     if not brief or (period and active >= 4 * period):
         marks = _marks(levels, period) * cell

@@ -9,7 +9,7 @@ from sepkit.pulses.clipping import clipped
 from sepkit.pulses.detect.matched import CLEAR
 from sepkit.pulses.learn import adaptation, discovery, waveforms
 from sepkit.pulses.learn.waveforms import Detection
-from sepkit.pulses.source import CoherentPart
+from sepkit.pulses.source import WaveformPart
 from sepkit.pulses.templates import Templates
 
 MOST_CHANNELS_TRIED = 4
@@ -33,7 +33,7 @@ def live_channels(audio: Tensor) -> tuple[list[int], Tensor]:
 def initial_detections(
     audio: Tensor, rate: int, given: Templates | None, sensitivity: float
 ) -> list[tuple[Detection, int]]:
-    """First looks that show a source in (n_channels, length) audio, best first, each with its channel."""
+    """First looks for the templates, or any click that recurs, in (n_channels, length) audio; with their channels."""
     missing, (audio, _), looks = clipped(audio), normalised(audio), []
     for channel in live_channels(audio)[0]:
         one = audio[channel, None]
@@ -42,33 +42,16 @@ def initial_detections(
             if given and look.detector.usual_evidence < 2 * CLEAR:
                 dull = waveforms.recognise(waveforms.muffled(templates), one, missing, sensitivity)
                 look = dull if dull.worth > 1.5 * look.worth else look
-            # A guessed template comes from the recording, so it always fits something.
-            if look.present() and (given or look.keeps_a_rhythm() or look.detector.usual_evidence > CLEAR):
-                looks.append((look, channel))
-    return sorted(looks, key=lambda pair: -pair[0].worth)
+            looks.append((look, channel))
+    return looks
 
 
-def learn_coherent(
-    audio: Tensor, rate: int, given: Templates | None, *, cluster: bool, sensitivity: float
-) -> CoherentPart | None:
-    """Learn the source from (n_channels, length) audio; None if it is not there.
-
-    Args:
-        audio: The sample.
-        rate: Its sample rate.
-        given: One-channel templates of peak about 1, or None to discover the source.
-        cluster: Whether the recording may hold kinds that `given` lacks.
-        sensitivity: Factor on the prior odds of a pulse.
-    """
-    looks = initial_detections(audio, rate, given, sensitivity)
+def learn_waveforms(audio: Tensor, look: Detection, channel: int, *, cluster: bool) -> WaveformPart:
+    """From a first look at one channel, learn the templates on all. With `cluster`, there may be more kinds."""
     missing, (audio, level) = clipped(audio), normalised(audio)
-    rotation = live_channels(audio)[1] if looks else audio
-    for look, channel in looks[: 1 if given else 2]:
-        templates = look.detector.templates
-        if len(audio) > 1:
-            templates = adaptation.spread(templates, audio, look.pulses, channel)
-        look = look.with_templates(replace(templates, waves=rotation @ templates.waves))
-        detection = waveforms.learn(look, rotation @ audio, missing, cluster=cluster)
-        if given or detection.keeps_a_rhythm() or detection.recurs_exactly():
-            return CoherentPart(detection.detector, rotation / level, rotation.T * level)
-    return None
+    rotation, templates = live_channels(audio)[1], look.detector.templates
+    if len(audio) > 1:
+        templates = adaptation.spread(templates, audio, look.pulses, channel)
+    look = look.with_templates(replace(templates, waves=rotation @ templates.waves))
+    detection = waveforms.learn(look, rotation @ audio, missing, cluster=cluster)
+    return WaveformPart(detection.detector, rotation / level, rotation.T * level)

@@ -1,12 +1,10 @@
 """Learn a source from a bounded sample of the recording: is it there, and what does it sound like here?"""
 
-import math
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from sepkit.dsp.events import burst_numbers
 from sepkit.dsp.framing import fast_size
 from sepkit.dsp.tensors import add_at, power, ramp
 from sepkit.pulses.detect.matched import CLEAR, Detector, strongest
@@ -37,30 +35,6 @@ class Detection:
 
     def with_templates(self, templates: Templates) -> "Detection":
         return Detection(replace(self.detector, templates=templates), self.pulses)
-
-    def longest_run(self) -> tuple[int, float]:
-        """Pulses and seconds in the longest burst that keeps the rhythm."""
-        rhythm, times = self.detector.rhythm, self.pulses.time / self.detector.templates.rate
-        if rhythm.steadiness < 0.6 or not len(times):
-            return 0, 0.0
-        burst = burst_numbers(times, rhythm.period)
-        own = times[burst == burst.bincount().argmax()]
-        span = float(own[-1] - own[0])
-        return (len(own), span) if len(own) * rhythm.period > 0.6 * span else (0, 0.0)
-
-    def keeps_a_rhythm(self) -> bool:
-        count, seconds = self.longest_run()
-        return count >= 8 and seconds >= 1
-
-    def recurs_exactly(self) -> bool:
-        return len(self.pulses) >= 6 and self.detector.usual_evidence > 2 * CLEAR and self.detector.gains.spread < 0.4
-
-    def present(self) -> bool:
-        """Whether the templates fit too well, or too steadily, for the background to be the cause."""
-        evidence = self.pulses.evidence + 4 * math.log(self.detector.sensitivity)
-        count, seconds = self.longest_run()
-        steady = count >= 10 and seconds >= 0.7 and evidence.median() > FAINT + 2
-        return bool(steady or (evidence - CLEAR).clamp(min=0).sum() > CLEAR)
 
 
 def without_echoes(pulses: Fits, templates: Templates) -> Fits:

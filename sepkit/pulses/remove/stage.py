@@ -1,30 +1,155 @@
-"""The sound of given pulses."""
+"""The sound of given pulses: their templates if those suffice, or else what neighbours share and what is new."""
+
+from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from sepkit.dsp.events import burst_numbers
+from sepkit.dsp.framing import place_at
+from sepkit.dsp.tensors import add_at, indices
 from sepkit.pulses.clipping import bridged, clipped
 from sepkit.pulses.fits import Fits
-from sepkit.pulses.source import CoherentPart, IncoherentPart, Source
+from sepkit.pulses.remove.alignment import aligned
+from sepkit.pulses.remove.responses import LONGEST_ECHO_S, left_over, shared_sounds
+from sepkit.pulses.remove.steady import Drone
+from sepkit.pulses.remove.variances import unshared_sound
+from sepkit.pulses.source import Part, PatternPart, Source, WaveformPart
+
+MOST_TOGETHER = 192
+"""Pulses that are fitted together."""
+APART_S = 8.0
+"""Pulses further apart than this, and than a burst's, are fitted apart, so that pauses cost no time."""
+PROBED = 40
+NEGLIGIBLE = 0.004
+"""Of `left_over`. Exact templates leave under half of this, and a room over four times as much."""
+BEFORE_S = 0.012
+"""How much earlier than its onset in the spectrogram a sound may start."""
+FASTEST_S = 0.012
+"""Pulses closer than this run together in a spectrogram, so only their templates can remove them."""
+TEMPLATE_ERROR = 1e-4
+"""The share of a pulse that an exact template is taken to miss, besides the errors of its gain and time."""
 
 
-def remove_pulses(source: Source, audio: Tensor, pulses: Fits) -> Tensor:
-    """What to subtract from (n_channels, length) audio to be rid of these pulses, and of no others."""
-    sound = torch.zeros_like(audio)
+def remove_pulses(source: Source, audio: Tensor, pulses: Fits, *, relabel: bool = True) -> tuple[Tensor, Fits]:
+    """What to subtract from (n_channels, length) audio to be rid of these pulses and of any steady sound.
+
+    Returns:
+        That sound, and the pulses with refitted times, their energy and its error; with `relabel`, their kinds too.
+    """
+    sound, refitted = torch.zeros_like(audio), [pulses[:0]]
     for part, own, first in source.shares(pulses):
-        sound += sound_of(part, audio - sound if first else audio, own)
-    return sound
+        if len(own) and not any(isinstance(x, Drone) and x.whole for x in source.steady):
+            more, own = _sound_of(part, audio - sound if first else audio, own, relabel)
+            sound += more
+        refitted.append(replace(own, kind=own.kind + first, rival=own.rival + first))
+    for steady in source.steady:
+        sound += steady.heard_in(audio - sound)
+    return sound, Fits.joined(refitted).in_order()
 
 
-def sound_of(part: CoherentPart | IncoherentPart, audio: Tensor, pulses: Fits) -> Tensor:
-    if not len(pulses):
-        return torch.zeros_like(audio)
-    return _rendered(part, audio, pulses) if isinstance(part, CoherentPart) else _filtered(part, audio, pulses)
+def _sound_of(part: Part, audio: Tensor, pulses: Fits, relabel: bool) -> tuple[Tensor, Fits]:
+    rate, channels = part.templates.rate, part.templates.waves.norm(dim=(0, 2)).argsort(descending=True).tolist()
+    if isinstance(part, WaveformPart):
+        sound = rendered(part, audio, pulses)
+        if (
+            not part.variation
+            or 0 < part.period < FASTEST_S
+            or _suffice(audio[channels[0]], sound[channels[0]], rate, pulses)
+        ):
+            return sound, _with_errors(part, pulses)
+    sound, refitted = torch.zeros_like(audio), []
+    for own, count in _groups(pulses, part):
+        start = max(0, int(own.time[0]) - rate)
+        stop = min(audio.shape[-1], int(own.time[-1]) + part.lasts + round(LONGEST_ECHO_S * rate))
+        own = replace(own, time=own.time - start)
+        for channel in channels:
+            heard, leading = audio[channel, start:stop] - sound[channel, start:stop], channel == channels[0]
+            if (level := heard.std()) > 0:
+                found, fitted = _fitted(
+                    part, (heard - heard.mean()) / level, own, count, leading=leading, relabel=relabel
+                )
+                sound[channel, start:stop] += level * found
+                own = (
+                    replace(fitted, energy=fitted.energy * level**2, error=fitted.error * level**2) if leading else own
+                )
+        refitted.append(replace(own, time=own.time + start)[:count])
+    return sound, Fits.joined(refitted)
 
 
-def _rendered(part: CoherentPart, audio: Tensor, pulses: Fits) -> Tensor:
+def _groups(pulses: Fits, part: Part) -> Iterator[tuple[Fits, int]]:
+    """Runs of pulses, each followed by those that sound in its echo; and how many are the run's own."""
+    rate = part.templates.rate
+    breaks = (pulses.time.diff() > max(APART_S, 5 * part.period) * rate).nonzero()[:, 0] + 1
+    # A few lone pulses have only each other to be compared with.
+    runs = indices(len(pulses), breaks).tensor_split(breaks.tolist() if len(pulses) > 8 * len(breaks) else [])
+    for rows in (x for run in runs for x in run.tensor_split(-(-len(run) // MOST_TOGETHER))):
+        first, stop = int(rows[0]), int(rows[-1]) + 1
+        later = int((pulses.time[stop : stop + MOST_TOGETHER // 4] < pulses.time[stop - 1] + rate).sum())
+        yield pulses[first : stop + later], len(rows)
+
+
+def _fitted(
+    part: Part, audio: Tensor, pulses: Fits, count: int, *, leading: bool, relabel: bool
+) -> tuple[Tensor, Fits]:
+    """The sound of the first `count` pulses in one channel. The `leading` channel settles the times and kinds."""
+    rate, error = part.templates.rate, torch.zeros_like(pulses.gain)
+    sound = others = torch.zeros_like(audio)
+    if len(pulses) > 2:
+        pulses = aligned(audio, rate, pulses, part.lasts) if isinstance(part, PatternPart) and leading else pulses
+        before = round(BEFORE_S * rate) if isinstance(part, PatternPart) else 3 * part.templates.lead
+        burst, dry = burst_numbers(pulses.time / rate, part.period), part.dry.waves[:, 0] if part.dry else None
+        start = replace(pulses, gain=pulses.gain / pulses.gain.median())
+        if shared := shared_sounds(audio, rate, start, burst, dry, before, part.lasts, relabel=relabel and leading):
+            own, later = slice(count), slice(count, None)
+            sound, others = (place_at(shared.sounds[rows], shared.starts[rows], len(audio)) for rows in (own, later))
+            pulses = _refitted(pulses, shared.pulses, relabelled=relabel and dry is not None)
+            error = _by_pulse(pulses, shared.error, shared.hop)
+    fresh, errors, hop = unshared_sound(audio - sound - others, rate, pulses[:count], part.lasts, part.examples)
+    sound = sound + fresh
+    energy = _by_pulse(pulses, sound.square(), 1)
+    return sound, replace(pulses, energy=energy, error=error + _by_pulse(pulses, errors, hop))
+
+
+def _refitted(pulses: Fits, fitted: Fits, *, relabelled: bool) -> Fits:
+    if not relabelled:
+        return replace(pulses, time=fitted.time)
+    sure = (pulses.confidence / pulses.margin.sigmoid()).clamp(max=1) * fitted.margin.sigmoid()
+    return replace(fitted, gain=fitted.gain * (pulses.gain / fitted.gain).median(), confidence=sure)
+
+
+def _by_pulse(pulses: Fits, energies: Tensor, hop: int) -> Tensor:
+    """Energies at every `hop` samples, summed from just before each pulse to just before the next."""
+    middles = pulses.time[1:] - 0.1 * pulses.time.diff()
+    return add_at(
+        torch.zeros_like(pulses.gain), torch.bucketize(indices(len(energies), energies) * hop, middles), energies
+    )
+
+
+def _suffice(audio: Tensor, sound: Tensor, rate: int, pulses: Fits) -> bool:
+    """Whether subtracting this sound leaves nothing of the pulses, judged on a few runs of them."""
+    for run in (
+        indices(len(pulses), audio).tensor_split(1 + min(2, len(pulses) // MOST_TOGETHER)) if len(pulses) > 2 else ()
+    ):
+        own = pulses[run[len(run) // 2 - min(len(run), PROBED) // 2 :][:PROBED]]
+        span = slice(start := max(0, int(own.time[0]) - rate // 4), int(own.time[-1]) + rate // 2)
+        left, level = audio[span] - sound[span], sound[span].std()
+        own = replace(own, time=own.time - start, gain=own.gain / own.gain.median())
+        if level > 0 and left_over((left - left.mean()) / level, sound[span] / level, rate, own) > NEGLIGIBLE:
+            return False
+    return True
+
+
+def _with_errors(part: WaveformPart, pulses: Fits) -> Fits:
+    waves = part.templates.waves
+    size, steep = (x.square().sum((1, 2))[pulses.kind] for x in (waves, waves.diff()))
+    energy = pulses.gain.square() * size
+    error = pulses.gain_variance * size + pulses.time_variance * steep * pulses.gain.square()
+    return replace(pulses, energy=energy, error=error + TEMPLATE_ERROR * energy)
+
+
+def rendered(part: WaveformPart, audio: Tensor, pulses: Fits) -> Tensor:
     sound = part.detector.templates.render(pulses.hedged(), audio.shape[-1])
     if (missing := clipped(audio)) is not None:
         # The tops that were clipped off the pulses must not appear, inverted, in the background.
@@ -32,28 +157,3 @@ def _rendered(part: CoherentPart, audio: Tensor, pulses: Fits) -> Tensor:
         rest = bridged(turned - sound, missing, part.templates.rate)
         sound = torch.where(missing & (sound.abs() > 0.05 * turned.abs()), turned - rest, sound)
     return part.restoration @ sound
-
-
-def _filtered(part: IncoherentPart, audio: Tensor, pulses: Fits) -> Tensor:
-    audio, sound = audio - audio.mean(-1, keepdim=True), torch.zeros_like(audio)
-    for channel in part.levels.nonzero()[:, 0].tolist():
-        sound[channel] = part.variation.heard_in(audio[channel] / part.levels[channel]) * part.levels[channel]
-    return sound * _gate(part, pulses, audio.shape[-1])
-
-
-def _gate(part: IncoherentPart, pulses: Fits, length: int) -> Tensor:
-    """(length,) weight that is 1 where the source sounds."""
-    (before, after), rate = part.extent, part.templates.rate
-    starts, stops = pulses.time - before, pulses.time + after
-    if before + after > 0.7 * part.period * rate > 0:
-        # A source that never rests also sounds through missed beats, and just outside a burst.
-        joined = burst_numbers(pulses.time / rate, part.period).diff(append=pulses.kind[:1] - len(pulses)) == 0
-        starts, stops = (
-            starts - 2 * part.period * rate,
-            torch.where(joined, stops.roll(-1), stops + 2 * part.period * rate),
-        )
-    edge = part.templates.lead
-    steps = torch.cat([starts - edge, stops + edge]).long().clamp(0, length)
-    counts = steps[: len(pulses)].bincount(minlength=length + 1) - steps[len(pulses) :].bincount(minlength=length + 1)
-    inside = (counts.cumsum(0)[:length] > 0).to(pulses.gain)
-    return functional.avg_pool1d(inside[None], 2 * edge + 1, 1, edge, count_include_pad=False)[0]

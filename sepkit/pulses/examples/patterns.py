@@ -1,0 +1,81 @@
+"""The patterns that an example may stand for: all of it, one sound in it, or the kinds that repeat in it."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from sepkit.dsp.tensors import tiny
+from sepkit.pulses.detect.patterns import strongest
+from sepkit.pulses.examples.reading import MOST_KINDS
+from sepkit.pulses.learn.patterns import LONGEST_S, SHORTEST, near, onsets
+from sepkit.pulses.spectrogram import BEFORE, Spectrogram, as_levels, band_powers, score_of
+
+LEVELS_DB = (20.0, 30.0, 40.0, 50.0)
+"""Over the recording's floor, at which an example's peak is tried."""
+PAD = 2 * BEFORE
+APART_S = 0.25
+"""Two like sounds that are nearer than this are parts of one pulse."""
+ALIKE, FAINTEST = 0.6, 0.03
+"""In an example, a repeat scores at least this, and another kind has this share of the loudest one's power."""
+HEAD = 24
+"""Frames of a sound that stand for it, where its end is not known."""
+
+
+@dataclass(frozen=True)
+class Seed:
+    """(n_kinds, n_levels, n_bands, size) patterns to start from, and the frames of the example that they came from."""
+
+    patterns: Tensor
+    marks: Tensor
+
+
+def seeds_in(audio: Tensor, heard: Spectrogram, *, marked: bool) -> list[Seed]:
+    """From 1-D audio at the recording's rate. A `marked` example is part of the recording, with its background."""
+    ratios = band_powers(functional.pad(audio, (PAD * heard.hop,) * 2)[None], heard.rate) / heard.floor
+    if marked:  # the cuts at its ends are no part of the sound
+        ratios = functional.pad(ratios[:, PAD + 2 : max(PAD + 3, ratios.shape[1] - PAD - 2)], (PAD + 2,) * 2, value=2.0)
+    scales = [1.0] if marked else [10 ** (x / 10) / (ratios.max() + tiny(ratios)) for x in LEVELS_DB]
+    levels = torch.stack([as_levels(ratios * x) for x in scales])
+    own = Spectrogram(levels[len(levels) // 2], heard.floor, heard.whitener, heard.rate)
+    loud = (own.levels - 1).clamp(min=0).square().sum(0) + tiny(levels)
+    first, last = int((loud > 0.1 * loud.max()).int().argmax()), int((loud.cumsum(0) < 0.98 * loud.sum()).sum())
+    per_s = heard.rate / heard.hop
+
+    def seed(kinds: list[Tensor], frames: int) -> Seed:
+        size = max(SHORTEST, BEFORE + frames)
+        cuts = functional.pad(levels, (BEFORE, size)).unfold(-1, size, 1)
+        return Seed(
+            torch.stack([cuts[:, :, x[:32]].median(2).values for x in kinds]), torch.cat(kinds).sort().values - PAD
+        )
+
+    kinds = _kinds(own, (ratios * heard.floor).sum(0))
+    marks = torch.cat(kinds).sort().values
+    stretch = any(len(x) > 2 or (len(x) == 2 and x.diff()[0] > APART_S * per_s) for x in kinds)
+    seeds = [seed(kinds, min(HEAD, int(marks.diff().median()) - 2))] if stretch else []
+    if last - first <= (2 * APART_S if stretch else LONGEST_S) * per_s:
+        seeds.append(seed([marks.new_tensor([first])], last - first + 4))
+    if not seeds or (marked and not stretch):
+        seeds += [seed([start[None]], min(HEAD, last - int(start) + 3)) for start in onsets(own)[:3]]
+    return seeds
+
+
+def _kinds(own: Spectrogram, powers: Tensor) -> list[Tensor]:
+    """The onset frames of the loudest sound and its repeats; then those of what that leaves, and so on."""
+    rise = functional.max_pool1d(powers[None], 7, 1, 3)[0].roll(-2)
+    rise = rise - powers[PAD:-PAD].median() if len(powers) > 10 * PAD else rise
+    starts, kinds = onsets(own)[:200], list[Tensor]()
+    while len(starts) and len(kinds) < MOST_KINDS:
+        start = starts[(rise[starts] > 0.3 * rise[starts].max()).int().argmax(), None]
+        if kinds and rise[start] < FAINTEST * rise[kinds[0]].median():
+            break
+        score = score_of(own.match(own.patches(start, BEFORE + 12)))[0]
+        place = strongest(score, 6)
+        place = place[(score[place] > ALIKE) & (rise[place] > FAINTEST * rise[start])]
+        taken = torch.cat([start[:0], *kinds])
+        place = torch.cat([start, place[~near(len(score), torch.cat([taken, start]), 6)[place]]]).sort().values
+        kinds.append(place)
+        gap = int(kinds[0].diff().median()) if len(kinds[0]) > 1 else round(3 * APART_S * own.rate / own.hop)
+        starts = starts[~near(len(score), place, max(6, min(gap // 3, 60), gap * 2 // 3 * (gap < 30)))[starts]]
+    return kinds

@@ -1,0 +1,87 @@
+import itertools
+
+import pytest
+import torch
+
+import sepkit
+from sepkit import scenes
+from sepkit.dsp.framing import place_at
+from sepkit.scenes.sounds import Draw
+from tests.helpers import RATE, mistakes, ring, snr, stun, voice
+
+
+def beeps(onsets_s, seconds, lasts_s=0.12):
+    time = torch.arange(round(lasts_s * RATE)) / RATE
+    beep = torch.sin(2 * torch.pi * 2100 * time) * (time / 0.005).clamp(max=1) * ((lasts_s - time) / 0.005).clamp(max=1)
+    return place_at(beep.expand(len(onsets_s), -1), (onsets_s * RATE).long(), seconds * RATE), beep
+
+
+@pytest.mark.parametrize(("sound", "aided"), [("tone", True), *itertools.product(["burst", "tick"], [True, False])])
+def test_sounds_of_every_sort_are_listed_and_lowered(sound, aided):
+    scene = scenes.drawn_scene(voice(seconds=8), RATE, sound, seed=5, level_db=10, count=20)
+    result = sepkit.separate(scene.mixture, RATE, known=scene.examples if aided else None)
+    assert mistakes(scene.onsets_s, result.events, within=0.03) <= 1
+    assert snr(scene.background, result.stems["background"]) > snr(scene.background, scene.mixture) + 6
+
+
+@pytest.mark.parametrize(("period_s", "lasts_s"), [(0.45, 0.12), (2.2, 1.5)])
+def test_beeps_in_silence_are_found_without_a_warning(period_s, lasts_s, device):
+    onsets_s = torch.arange(0.2, 9 - period_s, period_s)
+    known, beep = beeps(onsets_s, 9, lasts_s)
+    result = sepkit.separate(known.to(device), RATE, known=beep)
+    assert mistakes(onsets_s, result.events, within=0.02) == 0 and not result.warnings
+    assert snr(known, result.stems["known"]) > 20
+
+
+def test_beeps_over_speech_need_no_example():
+    onsets_s, speech = torch.arange(0.3, 5.5, 0.6), voice()
+    result = sepkit.separate(3 * speech.std() * beeps(onsets_s, 6)[0] + speech, RATE)
+    assert mistakes(onsets_s, result.events, within=0.02) == 0 and snr(speech, result.stems["background"]) > 15
+
+
+def test_a_mark_finds_the_other_pulses_and_leaves_no_hole():
+    onsets_s, background = torch.arange(0.3, 5.5, 0.6), 0.02 * torch.randn(6 * RATE)
+    result = sepkit.separate(beeps(onsets_s, 6)[0] + background, RATE, known_span=[0.85, 1.1])
+    assert mistakes(onsets_s, result.events, within=0.02) == 0
+    assert result.stems["background"].view(-1, 800).std(1).min() > 0.7 * background.std()
+
+
+def test_a_marked_sound_that_never_recurs_is_left_with_a_warning():
+    audio = beeps(torch.tensor([1.0]), 4)[0] + 0.02 * torch.randn(4 * RATE)
+    result = sepkit.separate(audio, RATE, known_span=[0.95, 1.2])
+    assert not result.events and "anywhere else" in result.warnings[0]
+    assert torch.equal(result.stems["background"], audio)
+
+
+def hum(seconds):
+    turn = 2 * torch.pi * 50 * torch.arange(seconds * RATE).double() / RATE
+    return sum(torch.sin(k * turn + k * k) / k for k in range(1, 8)).float()
+
+
+def test_a_hum_is_removed_and_the_result_says_so():
+    speech = voice(seconds=6)
+    result = sepkit.separate(speech + 3 * speech.std() * hum(6), RATE)
+    assert not result.events and "steady sound" in result.warnings[0]
+    assert snr(speech, result.stems["background"]) > 12
+
+
+def test_a_hum_that_is_not_there_is_not_removed():
+    assert not sepkit.separate(voice(seconds=5), RATE, known=hum(4)).stems["known"].any()
+
+
+@pytest.mark.parametrize("seed", range(900, 904))
+def test_knocks_and_yelps_at_random_are_no_source(seed):
+    audio = Draw(seed, RATE, torch.zeros(0)).clutter(6 * RATE)
+    result = sepkit.separate(audio, RATE)
+    assert not result.events and result.warnings and not result.details["decisions"][0]["present"]
+
+
+def test_a_click_that_sounds_in_one_corner_of_a_long_recording_is_found():
+    onsets_s, click = 66 + torch.arange(12) / 4, ring(1800, 0.002, 0.02)
+    audio = 0.02 * torch.randn(72 * RATE) + place_at(click.expand(12, -1), (onsets_s * RATE).long(), 72 * RATE)
+    assert mistakes(onsets_s, sepkit.separate(audio, RATE, known=click).events) == 0
+
+
+def test_a_rhythm_with_many_beats_missing_carries_a_warning():
+    events = sepkit.separate(stun().mixture, RATE, known=stun().examples).events
+    assert not events.doubts() and "beats" in events[torch.arange(len(events)).numpy() % 4 > 0].doubts()[0]
