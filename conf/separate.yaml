@@ -17,7 +17,7 @@ hydra:
       highest_first: true
   help:
     template: |
-      Take a repeating sound out of recordings, or separate more sources than there are channels.
+      Take a repeating sound out of recordings, or separate the talkers in a room or a panned mix.
 
         sepkit-separate                                            # a built-in example
         sepkit-separate input=bodycam.mp4 'known=[open.wav,loaded.wav]'
@@ -32,8 +32,9 @@ hydra:
       known         examples of the repeating sound: single pulses, or stretches of it alone
       known_span    [start,end] in seconds of such a stretch in the input
       dictionaries  model files from sepkit-train, one per source
-      mixing        the channels x sources matrix, as a file or [[rows]]; estimated when absent
+      mixing        the channels x sources matrix of a panned mix, as a file or [[rows]]; estimated when absent
       n_sources     how many sources, or auto
+      images        true gives each source on all channels, and not as one
       method        auto, pulse, sbmca, mca_dct, mca_identity, nnsc, svd, rpca, lowrank_sparse,
                     basis_pursuit or wiener; set its options as in method.sensitivity=3
       denoise       true moves broadband noise to residual.wav

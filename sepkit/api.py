@@ -30,7 +30,7 @@ class Result:
     """A separation.
 
     Attributes:
-        stems: By name, as the kind of array that came in. Sources of a mixture are 1-D.
+        stems: By name, as the kind of array that came in. Sources of a mixture are 1-D, unless `images` was set.
         events: The pulses, from the methods that list them; otherwise None.
         details: What was estimated, such as the mixing matrix.
     """
@@ -76,6 +76,7 @@ def separate(
     dictionaries: Any = None,
     mixing: Any = None,
     n_sources: int | str | None = None,
+    images: bool = False,
     method: str | Separator = "auto",
     solver: str = "auto",
     denoise: bool = False,
@@ -91,13 +92,15 @@ def separate(
             `sample_rate`, a pair (array, rate), or the path of an audio or template file.
         known_span: Start and end in seconds of a stretch in which the source sounds alone; or several, by name.
         dictionaries: Per source a `SourceModel` or a model file's path, in a list or a dict by name.
-        mixing: (n_channels, n_sources); estimated when absent.
+        mixing: (n_channels, n_sources) of an instantaneous mixture. When absent, a matrix or a room is estimated.
         n_sources: How many sources there are, or "auto".
+        images: Give each source of a mixture as (n_channels, length), so that the stems sum to the input.
+            Otherwise it is 1-D: in a room, as the channel in `details["microphones"]`, counted from 1, hears it.
         method: A name, or an instance from `sepkit.methods` with your own settings.
         solver: The sparse coder of the MCA methods.
         denoise: Move steady broadband noise to a stem named "residual".
         device: Where to compute. By default a tensor's own device, and for NumPy, CUDA when present.
-        seed: Of the dictionary learners.
+        seed: Of the dictionary learners, and of the search for a room's talkers.
 
     Examples:
         Take a click out of noise, and list its times:
@@ -131,6 +134,7 @@ def separate(
         models=models,
         mixing=mixing,
         n_sources=n_sources,
+        images=images,
         denoise=denoise,
         solver=solver,
         seed=seed,

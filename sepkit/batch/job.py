@@ -103,7 +103,7 @@ def separate_file(job: Job, item: Item, device: torch.device, shrink: int = 1) -
         fitted = fit(job.method, job.given, whole, start, stop)
         fit_s, notes = time.perf_counter() - began, fitted.notes
         folder = stack.enter_context(results.whole_folder(item.folder))
-        scorer = Scorer(truths, whole, start, stop, stack, unordered=notes.unordered) if truths else None
+        scorer = Scorer(truths, whole, start, stop, stack, notes) if truths else None
         overview, totals = _write_stems(fitted, recording, folder, scorer, shrink)
         events = totals.events
         events = events.moved(start / rate) if events is not None else None
@@ -127,7 +127,7 @@ def separate_file(job: Job, item: Item, device: torch.device, shrink: int = 1) -
             },
             "pulses": None if events is None else len(events),
             "details": notes.details,
-            "scores": scorer.scores(bss_eval=bool(notes.sources)) if scorer else None,
+            "scores": scorer.scores(bss_eval=bool(notes.sources or notes.images)) if scorer else None,
             "warnings": file.warnings + notes.warnings + totals.warnings,
             "gaps": [gap._asdict() for gap in file.gaps],
             "files": sorted(

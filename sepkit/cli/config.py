@@ -56,6 +56,7 @@ class Separate(Common):
     known: Any = None
     known_span: Any = None
     n_sources: Any = None
+    images: bool = False
     method: Any = MISSING
     denoise: bool = False
     reference: str | None = None

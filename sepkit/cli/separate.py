@@ -43,7 +43,7 @@ def plan(config: dict[str, Any], output: Path) -> Job:
     named, model_files = models_of(config["dictionaries"])
     mixing = mixing_of(config["mixing"], list(named))
     examples = tuple(example for path in known for example in read_examples(path, path.stem))
-    keys = {key: config[key] for key in ("n_sources", "denoise", "solver", "seed")}
+    keys = {key: config[key] for key in ("n_sources", "images", "denoise", "solver", "seed")}
     given = checked(examples=examples, known_span=config["known_span"], models=named, mixing=mixing, **keys)
     method = build_method(config["method"], many_sources=given.many_sources)
     check_job(method, given)

@@ -22,6 +22,7 @@ class Given:
     Attributes:
         spans: Start and end, in seconds, of examples in the input. A method finds them cut out, among `examples`.
         events: Pulses to remove in place of those that would be detected, timed from the recording's start.
+        images: Give each source of a mixture as all channels hear it, and not as one channel.
     """
 
     examples: tuple[Example, ...] = ()
@@ -34,6 +35,7 @@ class Given:
     learning_solver: Coder = rough_lasso
     spans: dict[str, tuple[float, float]] = field(default_factory=dict)
     events: Events | None = None
+    images: bool = False
 
     @property
     def many_sources(self) -> bool:
@@ -71,6 +73,8 @@ class Notes:
         templates: By stage, the name and (n_channels, length) waveform of each kind of event.
         unordered: Whether the stems' names say nothing about which source is which.
         sources: The stems that are one-channel sources of a mixture, and not parts of each channel.
+        images: The stems that are sources of a mixture as each channel hears them.
+        microphones: In a room, the channel that each source is nearest to, counted from 0.
     """
 
     details: dict[str, Any] = field(default_factory=dict)
@@ -79,6 +83,8 @@ class Notes:
     templates: dict[str, list[tuple[str, Tensor]]] = field(default_factory=dict)
     unordered: bool = False
     sources: tuple[str, ...] = ()
+    images: tuple[str, ...] = ()
+    microphones: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

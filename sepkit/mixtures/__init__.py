@@ -1,1 +1,1 @@
-"""Instantaneous mixtures of several sources: the mixing matrix, and the multichannel Wiener filter."""
+"""Mixtures of several sources: instantaneous ones with their mixing matrix, rooms, and the choice between them."""

@@ -6,20 +6,31 @@ import torch
 from torch import Tensor
 
 from sepkit.dsp.framing import Frames, blur
-from sepkit.dsp.tensors import power, tiny, unit
+from sepkit.dsp.tensors import add_at, power, tiny, unit
 
 MOST_REGIONS, MOST_CANDIDATES = 6000, 1000
 WIDTH = 0.025
 """Radians within which directions count as one; sources 10° (0.17) apart are well resolved."""
 MOST_SOURCES = 8
+APART = 3.5 * WIDTH
+"""The least angle between two sources."""
+NEWCOMER = 0.1
+"""The share of an excerpt's weight that a direction needs to count as a source that the sample missed."""
+TURN_FRAMES = 8
+"""Regions are held out in runs of this many frames, since neighbouring ones share cells."""
 
 
 @dataclass(frozen=True)
 class Directions:
-    """The (n, n_channels) complex directions of the regions of a spectrogram that are nearest to one source."""
+    """The (n, n_channels) complex directions of the regions of a spectrogram that are nearest to one source.
+
+    `frames` and `bins` say where each lies.
+    """
 
     vectors: Tensor
     weights: Tensor
+    frames: Tensor
+    bins: Tensor
 
     @classmethod
     def of(cls, audio: Tensor, rate: int) -> "Directions":
@@ -35,12 +46,39 @@ class Directions:
         main = vectors.norm(dim=(1, 2))
         purity = main / (covariance.diagonal(dim1=1, dim2=2).real.sum(1) - main).clamp(min=1e-4 * main + tiny(main))
         purity, best = purity.topk(min(MOST_REGIONS, max(1, len(purity) // 3)))
-        return cls(vectors[best, :, 0] / (main[best, None] + tiny(main)), purity.sqrt())
+        vectors, places = vectors[best, :, 0] / (main[best, None] + tiny(main)), loud[best]
+        return cls(vectors, purity.sqrt(), places // n_bins, places % n_bins)
 
     def misfit(self, mixing: Tensor) -> float:
         """The typical share of a region's energy that the nearest column leaves: near 0 if the matrix fits."""
         nearest = power(self.vectors @ unit(mixing.T).T.to(self.vectors)).amax(1)
         return float((1 - nearest).clamp(min=0).median()) if self.weights.any() else 0.0
+
+    def misfit_by_frequency(self, mixing: Tensor) -> float:
+        """The same if each column may change with frequency, as in a room. It is measured on held-out regions."""
+        columns = unit(mixing.T).to(self.vectors)
+        along = self.vectors @ columns.T
+        nearest = power(along).argmax(1)
+        turned = self.vectors * along.take_along_dim(nearest[:, None], 1).sgn().conj()
+        groups = 2 * (self.bins * len(columns) + nearest) + self.frames // TURN_FRAMES % 2
+        sums = turned.real.new_zeros(2, len(mixing), 2 * len(columns) * (int(self.bins.max()) + 1))
+        sums = add_at(sums, groups, torch.stack([turned.real.T, turned.imag.T]))
+        expected = torch.complex(*sums[..., groups ^ 1]).T + 0.1 * columns[nearest]
+        explained = power((self.vectors * expected.conj()).sum(1)) / (power(expected).sum(1) + tiny(mixing))
+        return float((1 - explained).clamp(min=0).median()) if self.weights.any() else 0.0
+
+    def beyond(self, known: Tensor) -> Tensor:
+        """(n_channels, n) directions that hold a good share of these regions, and are none of the `known` columns."""
+
+        def shares(columns: Tensor, angle: float) -> Tensor:
+            near = 1 - power(self.vectors @ columns.to(self.vectors)) < angle**2
+            return self.weights @ near.to(known.dtype) / (self.weights.sum() + tiny(known))
+
+        if shares(known, 2 * WIDTH).sum() > 1 - NEWCOMER:
+            return known[:, :0]
+        columns, clear = self.peaks()
+        columns = columns[:, :clear]
+        return columns[:, (shares(columns, WIDTH) > NEWCOMER) & (1 - (known.T @ columns).square().amax(0) > APART**2)]
 
     def peaks(self) -> tuple[Tensor, int]:
         """(n_channels, MOST_SOURCES) real directions, most distinct first, and how many stand clear."""
@@ -58,7 +96,7 @@ class Directions:
             for _ in range(5):
                 along = points @ column
                 column = unit((self.weights.square() * torch.exp((along.square() - 1) / WIDTH**2) * along) @ points)
-            merit = merit.masked_fill(1 - (candidates @ column).square() < (3.5 * WIDTH) ** 2, -torch.inf)
+            merit = merit.masked_fill(1 - (candidates @ column).square() < APART**2, -torch.inf)
             columns.append(column * column[column.abs().argmax()].sign())
             heights.append(height)
         clear = torch.stack(heights) > max(0.01 * float(heights[0]), 3 * float(self.weights.median()))

@@ -71,3 +71,28 @@ def heard_through(signals: Tensor, responses: Tensor) -> Tensor:
     return torch.fft.irfft(torch.fft.rfft(signals, size) * torch.fft.rfft(responses, size), size)[
         ..., : signals.shape[-1]
     ]
+
+
+SETUPS = {"array": (0.06, 1.2), "desk": (0.55, 1.15), "lavalier": (0.55, 0.75)}
+"""The radii of the circles on which the microphones and the talkers lie."""
+
+
+def seated(setup: str, n_sources: int, n_channels: int, room: Room, seed: int = 0) -> tuple[Tensor, Tensor]:
+    """(n_sources, 3) mouths and (n_channels, 3) microphones, evenly around a table but for a seeded scatter.
+
+    Two microphones of an `array` cannot tell front from back, so its talkers then keep to one side.
+    """
+    scatter = torch.rand(3, n_sources, generator=generator(seed), device="cpu", dtype=torch.float32) - 0.5
+    inner, outer = SETUPS[setup]
+    one_side = setup == "array" and n_channels == 2
+    places = ramp(n_sources, scatter) + 0.5 * one_side + scatter[0] * (0.4 if setup == "array" else 0.15)
+    mouths = room.around(outer * (1 + 0.1 * scatter[1]), places * ((180 if one_side else 360) / n_sources))
+    mouths[:, 2] += 0.15 + 0.1 * scatter[2]
+    return mouths, room.around(inner, ramp(n_channels, scatter) * (360 / n_channels))
+
+
+def talkers_in_a_room(voices: Tensor, rate: int, setup: str, n_channels: int, echo_s: float, seed: int = 0) -> Tensor:
+    """(n_sources, n_channels, length): each of (n_sources, length) voices as each microphone hears it."""
+    room = Room.drawn(echo_s, seed)
+    mouths, microphones = seated(setup, len(voices), n_channels, room, seed)
+    return heard_through(voices[:, None], room.response(mouths[:, None].to(voices), microphones, rate))

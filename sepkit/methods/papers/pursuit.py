@@ -17,6 +17,8 @@ from sepkit.dsp.tensors import power, unit
 from sepkit.errors import require, require_settings
 from sepkit.methods.mixture_sources import MixtureSources
 from sepkit.methods.protocol import MANY_SOURCES, Blocks, Given, Notes, Parts
+from sepkit.mixtures.choice import INSTANTANEOUS, Choice
+from sepkit.mixtures.sample import Sample
 from sepkit.mixtures.variances import Unmixer
 from sepkit.solvers import Pursuit, Status
 
@@ -47,7 +49,9 @@ class BasisPursuit:
         require(self.overlap in (2, 4, 8), f"method.overlap is {self.overlap}, but must be 2, 4 or 8")
 
     def fit(self, recording: Recording, given: Given) -> "FittedPursuit":
-        mixture = MixtureSources.of(recording, given)
+        mixture = MixtureSources.of(
+            recording, Sample.of(recording), given, Choice(INSTANTANEOUS, "basis_pursuit has no other model")
+        )
         known = [model for model in mixture.models if model]
         rate = min([recording.rate, *(model.atom_rate for model in known)])
         size = Frames.lasting(max((x.atoms.shape[1] / x.atom_rate for x in known), default=0.032), rate).size
