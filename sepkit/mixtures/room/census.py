@@ -15,19 +15,24 @@ from sepkit.dsp.tensors import generator, power, ramp, tiny, unit
 from sepkit.mixtures.directions import MOST_SOURCES
 from sepkit.mixtures.room import hermitian
 from sepkit.mixtures.room.cells import FAINTEST, Cells, Memory, planes
-from sepkit.mixtures.room.clusters import Clusters, Prior
+from sepkit.mixtures.room.clusters import Clusters, Prior, by_frequency
 
 FRAME_S, BAND_HZ = 0.048, (250.0, 5600.0)
 """Short frames hold little echo. Below the band all directions look alike, and above it speech is faint."""
 RISE = 1.5
 """A cell is an onset as far as its power exceeds this many times what came before."""
-FAINT = 0.02
+FAINT = 0.01
 """Cells below this share of their frequency's mean power count less, so that background noise is not a talker."""
+CORNER_HZ = 500.0
+"""Above this, each octave has the same say. Some voices are far below the others in all but the lowest."""
 SPARE_CLUSTERS, N_STARTS, N_BANDS = 4, 16, 8
 APART_FRAMES = 10
 """Frames nearer than this resemble each other whoever speaks, and are not compared."""
-COUNTED, TOLD_APART = 0.3, 0.18
-"""The distinctness at which a cluster counts as a talker, and below which it is none even if the user expects one."""
+COUNTED, TOLD_APART = 0.25, 0.08
+"""The distinctness at which a cluster counts as a talker, and below which it is none even if the user expects one.
+
+Talkers in separate seats mostly measure 0.3 to 0.7, a spare cluster 0.1 to 0.2, and two in one seat about 0.05.
+"""
 
 
 def band_of(frames: Frames, rate: int) -> slice:
@@ -53,16 +58,20 @@ def centred(spectra: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Onsets:
-    """A recording's cells, with the (n_bins, 1, n_frames) weight of each."""
+    """A recording's cells, with the (n_bins, 1, n_frames) weight of each, of which `tilt` is the part by frequency."""
 
     cells: Cells
     weights: Tensor
+    tilt: Tensor
 
     @classmethod
     def of(cls, audio: Tensor, rate: int, memory: Memory) -> "Onsets":
         frames = Frames.lasting(FRAME_S, rate, 2)
         cells = Cells.of(audio, frames, memory, "onsets", band_of(frames, rate))
-        return cls(cells, onsets(cells.colouring @ cells.spectra))
+        hertz = (ramp(len(cells.spectra), audio)[:, None, None] + cells.band.start) * (rate / frames.size)
+        tilt = 1 / (hertz + CORNER_HZ)
+        tilt = tilt / tilt.mean()
+        return cls(cells, onsets(cells.colouring @ cells.spectra) * tilt, tilt)
 
     def amounts(self, shares: Tensor) -> Tensor:
         """(n_sources, n_frames) how many onsets each source has."""
@@ -96,19 +105,25 @@ class Onsets:
         cells, weights = self.cells, self.weights
         places = ramp(weights.shape[-1], weights)
         apart = (places[:, None] - places).abs() >= APART_FRAMES
-        likeness = _products(centred(cells.colouring @ cells.spectra).mul_(weights)).mul_(apart)
-        overlap = _products(weights).mul_(apart)
+        # Blurring over frequency keeps the direct path. The echo's detail differs with the pitch, even in one seat.
+        likeness = _products(blur(centred(cells.colouring @ cells.spectra).mul_(weights), 2, 0)).mul_(apart)
+        overlap = _products(blur(weights, 2, 0)).mul_(apart)
         count = min(2 * wanted, MOST_SOURCES) + SPARE_CLUSTERS if wanted else MOST_SOURCES + SPARE_CLUSTERS
-        points = centred(cells.spectra).mul_(weights).flatten(0, 1)
+        points = centred(cells.spectra).mul_(weights * self.tilt.rsqrt()).flatten(0, 1)
         activity = _grouped((points.T @ points).mul_(apart), count, seed)
         clusters = self.refined(Clusters.starting(cells, activity), 4, memory)
         while count > 1:
-            distinct = _distinctness(self.prior(clusters.shares), likeness, overlap).tolist()
-            least = min(distinct)
+            members = self.prior(clusters.shares) ** 3  # mostly the frames that a cluster has to itself
+            distinct = _distinctness(members, likeness, overlap)
+            least = float(distinct.min())
             if count <= (wanted or MOST_SOURCES) and least > (TOLD_APART if wanted or count <= fewest else COUNTED):
                 return self.amounts(clusters.shares), least
-            clusters = self.refined(clusters.only([k for k in range(count) if k != distinct.index(least)]), 2, memory)
-            count -= 1
+            # Of two that explain each other, the smaller goes.
+            dropped = int((distinct * (members @ weights.sum((0, 1))).sqrt()).argmin())
+            clusters, count = clusters.only([k for k in range(count) if k != dropped]), count - 1
+            if count <= MOST_SOURCES:  # a cluster may be one talker in the low bands, and another in the high
+                clusters = clusters.refined(cells, by_frequency, 1, memory, "onsets", weights).aligned(weights)
+            clusters = self.refined(clusters, 2, memory)
         return self.amounts(clusters.shares), 0.0
 
 
@@ -134,12 +149,11 @@ def _grouped(likeness: Tensor, count: int, seed: int) -> Tensor:
     return (4 * best / (best.amax(0).mean() + tiny(best))).softmax(0)
 
 
-def _distinctness(activity: Tensor, likeness: Tensor, overlap: Tensor) -> Tensor:
+def _distinctness(members: Tensor, likeness: Tensor, overlap: Tensor) -> Tensor:
     """For each cluster, from 0 to 1: its mean direction's distance from any mix of the others', beside its scatter.
 
     No frame is compared with itself, so chance adds nothing to a distance.
     """
-    members = activity**3  # mostly the frames that a cluster has to itself
     pairs = members @ overlap @ members.T
     gram = members @ likeness @ members.T / (pairs + 3e-3 * pairs.mean((1, 2), keepdim=True) + tiny(pairs))
     values, vectors = torch.linalg.eigh(gram)

@@ -66,9 +66,10 @@ class Clusters:
         """(n_bins, n_sources, n_frames) factors on the covariances, as the full-rank model has them."""
         return self.shares * self.distances * (cells.power / cells.n_channels)
 
-    def aligned(self) -> "Clusters":
+    def aligned(self, weights: Tensor | float = 1.0) -> "Clusters":
         """Renumber each frequency's sources to match all frequencies, then its neighbours (Sawada et al. 2011)."""
-        courses = unit(self.shares - self.shares.mean(-1, keepdim=True))
+        courses = (self.shares - 1 / self.shares.shape[1]) * weights
+        courses = unit(courses - courses.mean(-1, keepdim=True))
         count, ordered = len(courses), courses
         for step in range(6):
             if step < 2:
