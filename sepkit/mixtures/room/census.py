@@ -16,6 +16,7 @@ from sepkit.mixtures.directions import MOST_SOURCES
 from sepkit.mixtures.room import hermitian
 from sepkit.mixtures.room.cells import FAINTEST, Cells, Memory, planes
 from sepkit.mixtures.room.clusters import Clusters, Prior, by_frequency
+from sepkit.mixtures.room.seats import moved_pair
 
 FRAME_S, BAND_HZ = 0.048, (250.0, 5600.0)
 """Short frames hold little echo. Below the band all directions look alike, and above it speech is faint."""
@@ -28,7 +29,9 @@ CORNER_HZ = 500.0
 SPARE_CLUSTERS, N_STARTS, N_BANDS = 4, 16, 8
 APART_FRAMES = 10
 """Frames nearer than this resemble each other whoever speaks, and are not compared."""
-COUNTED, TOLD_APART = 0.25, 0.08
+FEW_ONSETS = 1.5
+"""In whole frames: a cluster with no more onsets than this has its distinctness halved, when talkers are counted."""
+COUNTED, TOLD_APART = 0.2, 0.08
 """The distinctness at which a cluster counts as a talker, and below which it is none even if the user expects one.
 
 Talkers in separate seats mostly measure 0.3 to 0.7, a spare cluster 0.1 to 0.2, and two in one seat about 0.05.
@@ -63,6 +66,7 @@ class Onsets:
     cells: Cells
     weights: Tensor
     tilt: Tensor
+    bin_hz: float
 
     @classmethod
     def of(cls, audio: Tensor, rate: int, memory: Memory) -> "Onsets":
@@ -71,7 +75,7 @@ class Onsets:
         hertz = (ramp(len(cells.spectra), audio)[:, None, None] + cells.band.start) * (rate / frames.size)
         tilt = 1 / (hertz + CORNER_HZ)
         tilt = tilt / tilt.mean()
-        return cls(cells, onsets(cells.colouring @ cells.spectra) * tilt, tilt)
+        return cls(cells, onsets(cells.colouring @ cells.spectra) * tilt, tilt, rate / frames.size)
 
     def amounts(self, shares: Tensor) -> Tensor:
         """(n_sources, n_frames) how many onsets each source has."""
@@ -102,28 +106,34 @@ class Onsets:
             wanted: How many there should be, if that is known. Fewer are returned if they cannot be told apart.
             fewest: With `wanted` unknown, how many are known to be there.
         """
-        cells, weights = self.cells, self.weights
+        cells, weights, spectra = self.cells, self.weights, self.cells.colouring @ self.cells.spectra
         places = ramp(weights.shape[-1], weights)
         apart = (places[:, None] - places).abs() >= APART_FRAMES
         # Blurring over frequency keeps the direct path. The echo's detail differs with the pitch, even in one seat.
-        likeness = _products(blur(centred(cells.colouring @ cells.spectra).mul_(weights), 2, 0)).mul_(apart)
+        likeness = _products(blur(centred(spectra).mul_(weights), 2, 0)).mul_(apart)
         overlap = _products(blur(weights, 2, 0)).mul_(apart)
         count = min(2 * wanted, MOST_SOURCES) + SPARE_CLUSTERS if wanted else MOST_SOURCES + SPARE_CLUSTERS
         points = centred(cells.spectra).mul_(weights * self.tilt.rsqrt()).flatten(0, 1)
         activity = _grouped((points.T @ points).mul_(apart), count, seed)
         clusters = self.refined(Clusters.starting(cells, activity), 4, memory)
+        directions = hermitian.outer(planes(spectra * (power(spectra).sum(1, keepdim=True) + FAINTEST).rsqrt()))
         while count > 1:
             members = self.prior(clusters.shares) ** 3  # mostly the frames that a cluster has to itself
-            distinct = _distinctness(members, likeness, overlap)
-            least = float(distinct.min())
-            if count <= (wanted or MOST_SOURCES) and least > (TOLD_APART if wanted or count <= fewest else COUNTED):
-                return self.amounts(clusters.shares), least
-            # Of two that explain each other, the smaller goes.
-            dropped = int((distinct * (members @ weights.sum((0, 1))).sqrt()).argmin())
-            clusters, count = clusters.only([k for k in range(count) if k != dropped]), count - 1
-            if count <= MOST_SOURCES:  # a cluster may be one talker in the low bands, and another in the high
-                clusters = clusters.refined(cells, by_frequency, 1, memory, "onsets", weights).aligned(weights)
-            clusters = self.refined(clusters, 2, memory)
+            amounts = members * weights.mean((0, 1))
+            sums = (clusters.shares * weights * members) @ directions.mT
+            if count > (wanted or fewest) and (pair := moved_pair(sums, amounts, cells.band.start, self.bin_hz)):
+                clusters = clusters.without(*pair)
+            else:
+                distinct, sizes = _distinctness(members, likeness, overlap), amounts.sum(1)
+                sure = distinct * sizes / (sizes + FEW_ONSETS)
+                enough = distinct.min() > TOLD_APART if wanted or count <= fewest else sure.min() > COUNTED
+                if count <= (wanted or MOST_SOURCES) and enough:
+                    return self.amounts(clusters.shares), float(distinct.min())
+                # Of two that explain each other, the smaller goes.
+                clusters = clusters.without(int((distinct * sizes.sqrt()).argmin()))
+                if count <= MOST_SOURCES + 1:  # a cluster may be one talker in the low bands, and another in the high
+                    clusters = clusters.refined(cells, by_frequency, 1, memory, "onsets", weights).aligned(weights)
+            clusters, count = self.refined(clusters, 2, memory), count - 1
         return self.amounts(clusters.shares), 0.0
 
 

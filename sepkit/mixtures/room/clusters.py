@@ -58,9 +58,14 @@ class Clusters:
             shares = logs.add_(prior(shares).add(LEAST_PRIOR).log_()).softmax(1).clamp_(min=1e-12)
         return Clusters(shares, distances, covariances)
 
-    def only(self, sources: list[int]) -> "Clusters":
-        shares = self.shares[:, sources]
-        return Clusters(shares / shares.sum(1, keepdim=True), self.distances[:, sources], self.covariances[:, sources])
+    def without(self, dropped: int, heir: int | None = None) -> "Clusters":
+        """With one source fewer. Its cells go to `heir`, or else to whichever source is next likeliest."""
+        shares, kept = self.shares.clone(), [k for k in range(self.shares.shape[1]) if k != dropped]
+        if heir is not None:
+            shares[:, heir] += shares[:, dropped]
+        shares = shares[:, kept]
+        distances = self.distances[:, kept] if heir is None else torch.ones_like(shares)
+        return Clusters(shares / shares.sum(1, keepdim=True), distances, self.covariances[:, kept])
 
     def variances(self, cells: Cells) -> Tensor:
         """(n_bins, n_sources, n_frames) factors on the covariances, as the full-rank model has them."""
