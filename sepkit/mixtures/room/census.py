@@ -18,7 +18,7 @@ from sepkit.mixtures.room.cells import FAINTEST, Cells, Memory, planes
 from sepkit.mixtures.room.clusters import Clusters, Prior, by_frequency
 from sepkit.mixtures.room.seats import moved_pair
 
-FRAME_S, BAND_HZ = 0.048, (250.0, 5600.0)
+FRAME_S, BAND_HZ = 0.045, (250.0, 5600.0)
 """Short frames hold little echo. Below the band all directions look alike, and above it speech is faint."""
 RISE = 1.5
 """A cell is an onset as far as its power exceeds this many times what came before."""

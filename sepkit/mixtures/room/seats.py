@@ -17,11 +17,13 @@ DELAY_SHARE, LEVEL_DB = 0.15, 4.0
 LEAST_RANGE_S = 2e-4
 """Microphones at one point have no delays to take a range from."""
 TURN_FRAMES, TOGETHER = 16, 0.4
-"""Clusters whose activities, summed over so many frames, are more alike than this talk at once: they are two."""
+"""Clusters whose activities, summed over so many frames, are more alike than this talk at once."""
+STRICTER = 4.0
+"""Those had no time to move, and are one talker only if they are this much closer."""
 
 
 def moved_pair(directions: Tensor, amounts: Tensor, first_bin: int, bin_hz: float) -> tuple[int, int] | None:
-    """The two clusters that are most clearly in one seat at different times, if any are.
+    """The two clusters that are most clearly in one seat, if any are.
 
     Args:
         directions: (n_bins, n_clusters, n_channels²) packed sums of zzᴴ over each cluster's cells.
@@ -45,6 +47,6 @@ def moved_pair(directions: Tensor, amounts: Tensor, first_bin: int, bin_hz: floa
     )
     turns = unit(functional.avg_pool1d(amounts, TURN_FRAMES, TURN_FRAMES // 2, TURN_FRAMES // 2))
     order = indices(len(cost), cost)
-    cost = cost.masked_fill((turns @ turns.T > TOGETHER) | (order[:, None] >= order), torch.inf)
+    cost = cost.where(turns @ turns.T < TOGETHER, STRICTER * cost).masked_fill(order[:, None] >= order, torch.inf)
     least, place = cost.flatten().min(0)
     return divmod(int(place), len(cost)) if least < 1 else None
