@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from sepkit.dsp.framing import fast_size
+from sepkit.dsp.framing import fade, fast_size
 from sepkit.dsp.tensors import add_at, generator, ramp
 
 SOUND_M_S = 343.0
@@ -96,3 +97,32 @@ def talkers_in_a_room(voices: Tensor, rate: int, setup: str, n_channels: int, ec
     room = Room.drawn(echo_s, seed)
     mouths, microphones = seated(setup, len(voices), n_channels, room, seed)
     return heard_through(voices[:, None], room.response(mouths[:, None].to(voices), microphones, rate))
+
+
+def conversation(
+    voices: Tensor,
+    rate: int,
+    turns: list[int],
+    setup: str,
+    n_channels: int,
+    echo_s: float,
+    *,
+    sway: float,
+    seed: int = 0,
+) -> Tensor:
+    """As `talkers_in_a_room`, but in equal turns, of which each overlaps the next by a tenth.
+
+    `turns` says who speaks in each, or is −1 for a silence. Each time, a talker sits up to `sway` from the
+    middle of the seat along each axis.
+    """
+    room, length = Room.drawn(echo_s, seed), voices.shape[1]
+    mouths, microphones = seated(setup, len(voices), n_channels, room, seed)
+    moves = 2 * torch.rand(len(turns), 3, generator=generator(seed + 1), device="cpu", dtype=torch.float32) - 1
+    images, size = voices.new_zeros(len(voices), n_channels, length), length // len(turns)
+    for index, talker in enumerate(turns):
+        if talker >= 0:
+            said = voices[talker, index * size :][: size + size // 10]
+            responses = room.response((mouths[talker] + sway * moves[index]).to(voices), microphones, rate)
+            heard = heard_through(functional.pad(said * fade(len(said), rate / 100, said), (0, rate)), responses)
+            images[talker, :, index * size :][:, : heard.shape[1]] += heard[:, : length - index * size]
+    return images

@@ -117,10 +117,11 @@ def test_what_the_sources_cannot_explain_is_the_residual(talkers):
         assert snr(truth, stacked(result)) > 12
 
 
-def test_spaced_microphones_are_reported():
+@pytest.mark.parametrize("options", [{"method": Wiener(spatial="instantaneous")}, {"mixing": panned(15.0, 45, 75)}])
+def test_spaced_microphones_are_reported_where_the_model_must_be_instantaneous(options):
     sources = three()
     audio = torch.stack([sources.sum(0), sum(x.roll(lag) for x, lag in zip(sources, (5, -7, 12), strict=True))])
-    assert any("instantaneous" in warning for warning in sepkit.separate(audio, 8000, n_sources=3).warnings)
+    assert any("instantaneous" in warning for warning in sepkit.separate(audio, 8000, n_sources=3, **options).warnings)
 
 
 @pytest.mark.parametrize(
@@ -130,6 +131,8 @@ def test_spaced_microphones_are_reported():
         (2, {"n_sources": 2}, "identical.*dictionaries"),
         (2, {"mixing": np.ones((3, 4)), "n_sources": 4}, "3 × 4.*2 × 4"),
         (2, {"mixing": [[1, 0], [1, 0]]}, "zeros"),
+        (2, {"n_sources": 2, "method": Wiener(spatial="room")}, "channels that differ"),
+        (2, {"mixing": np.eye(2), "method": Wiener(spatial="room")}, "instantaneous"),
         (2, {"n_sources": 2, "method": "pulse"}, "method=wiener"),
     ],
 )
@@ -144,3 +147,18 @@ def test_talkers_who_start_late_get_their_own_names(talkers, degrees):
     truth = torch.nn.functional.pad(speech, (7 * 8000, 0))
     result = sepkit.separate(panned(*degrees) @ truth, 8000, dictionaries=models)
     assert snr(truth, stacked(result)) > 20
+
+
+def test_a_talker_who_speaks_only_outside_the_fitting_sample_is_found():
+    truth = three(12).repeat(1, 8)
+    truth[2, : 27 * 8000] = truth[2, 35 * 8000 :] = 0  # the sample has 3 s of every 12
+    result = sepkit.separate(panned(15.0, 75, 45) @ truth, 8000, n_sources="auto", method=Wiener(passes=0))
+    assert len(result.stems) == 3 and snr(truth[2], result.stems["source2"]) > 8 and not result.warnings
+
+
+def test_the_images_of_a_panned_mix_are_its_sources_times_their_columns():
+    mixing = panned(15.0, 45, 75)
+    result = sepkit.separate(mixing @ three(), 8000, n_sources=3, images=True)
+    assert result.details["spatial_model"] == "instantaneous"
+    assert snr(mixing.T[..., None] * three()[:, None], stacked(result)) > 12
+    torch.testing.assert_close(stacked(result).sum(0), mixing @ three(), atol=1e-4, rtol=0)

@@ -17,6 +17,9 @@ from sepkit.mixtures.room.cells import Cells, Memory, normalised
 
 LEAST_PRIOR = 1e-3
 """Lets a source claim a cell at a moment when it seems silent."""
+SHRINKAGE = 0.02
+"""Times (n_channels − 1)², how far a covariance is drawn to the identity. With many microphones and few cells to a
+source, a cluster would otherwise fit whatever cells it started with."""
 N_BANDS = 16
 """Bands with an activity of their own: a vowel and a hiss can come from different talkers at once."""
 
@@ -51,7 +54,8 @@ class Clusters:
         shares, distances, covariances = self.shares, self.distances, self.covariances
         for _ in range(rounds):
             counted = shares / distances if weights is None else (shares / distances).mul_(weights)
-            covariances = normalised(memory.pooled((key, "clusters"), counted @ cells.directions.mT), 1e-3)
+            sums = memory.pooled((key, "clusters"), counted @ cells.directions.mT)
+            covariances = normalised(sums, SHRINKAGE * (cells.n_channels - 1) ** 2)
             inverses, log_determinants = hermitian.inverse(covariances)
             distances = (hermitian.probes(inverses) @ cells.directions).clamp_(min=1e-6)
             logs = distances.log().mul_(-cells.n_channels).sub_(log_determinants[..., None])

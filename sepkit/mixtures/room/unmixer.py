@@ -15,7 +15,7 @@ from sepkit.mixtures.room.census import Onsets
 from sepkit.mixtures.room.clusters import Clusters, by_band, by_frequency, by_moment, retimed
 from sepkit.mixtures.room.echo import Echo
 from sepkit.mixtures.room.full_rank import FullRank
-from sepkit.mixtures.variances import Exemplars, fitted
+from sepkit.mixtures.variances import TRUST, Exemplars, fitted
 
 LOW_RATE = 8000
 """Nearly all of a voice's energy, and of the error, lies in the band of this rate. So the work is done there."""
@@ -26,8 +26,6 @@ SHORT_S, MIDDLE_S, LONG_S, WHOLE_S = 0.064, 0.128, 0.256, 0.512
 ROUNDS_PER_PASS = 4
 EMPTY = 1e-6
 """Top bins below this share of the mean power are not worth separating, and are shared equally."""
-TRUST = 0.4
-"""A dictionary's share in its source's variance. It is less than in a dry mix, since the room colours the voice."""
 
 
 @dataclass(frozen=True)
@@ -111,14 +109,16 @@ class RoomUnmixer:
     def finished(self, block: Block, dry: Tensor) -> Tensor:
         """From that estimate, the sources as each channel hears them, in all bands and with their echo."""
         seconds, rounds = dry.shape[-1] / self.low_rate, ROUNDS_PER_PASS * self.passes
-        if any(self.exemplars):
+        # With a microphone for each source, directions say more than any dictionary, which then only blurs them.
+        guided = any(self.exemplars) and len(dry) > dry.shape[1]
+        if guided:
             dry = dry.lerp(self._by_dictionaries(block, dry), 0.5)
         if rounds:
             models = (
                 FullRank.of(self._cells(block.echo.dry, x, "dry"), dry, self.memory, "dry") for x in (MIDDLE_S, LONG_S)
             )
             dry = (dry + sum(model.patterned(rounds, seconds, self.seed).images() for model in models)) / 3
-        if any(self.exemplars):
+        if guided:
             dry = dry.lerp(self._by_dictionaries(block, dry), 0.25)
         low = block.echo.restored(dry)
         if rounds:
