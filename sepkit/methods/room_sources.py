@@ -65,7 +65,7 @@ class RoomSources:
         talkers = dict(zip(source_names(given, count), places, strict=True))
         exemplars = {k: model.exemplars for k, model in zip(owners, models, strict=True)}
         unmixer = replace(unmixer, exemplars=[exemplars.get(k) for k in range(found)])
-        images = level * (unmixer.finished(block, dry) if found > 1 else audio[None])
+        images = level * (unmixer.finished(block, amounts, dry) if found > 1 else audio[None])
         loudest = int(audio.square().sum(-1).argmax())
         microphones = {name: channels[loudest if k is None else nearest[k]] for name, k in talkers.items()}
         details = choice.details | {
@@ -103,7 +103,7 @@ class RoomSources:
             name: image if self.images else image[columns.index(self.notes.microphones[name]), None]
             for name, image in images.items()
         }
-        left = audio - clean * level if self.noise else torch.zeros_like(audio)
+        left = audio - level * found.sum(0) if self.noise else torch.zeros_like(audio)
         return Parts(stems | ({"residual": left} if self.noise else {}), left)
 
     def _stems(self, found: Tensor) -> dict[str, Tensor]:

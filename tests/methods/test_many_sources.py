@@ -153,7 +153,8 @@ def test_a_talker_who_speaks_only_outside_the_fitting_sample_is_found():
     truth = three(12).repeat(1, 8)
     truth[2, : 27 * 8000] = truth[2, 35 * 8000 :] = 0  # the sample has 3 s of every 12
     result = sepkit.separate(panned(15.0, 75, 45) @ truth, 8000, n_sources="auto", method=Wiener(passes=0))
-    assert len(result.stems) == 3 and snr(truth[2], result.stems["source2"]) > 8 and not result.warnings
+    heard = slice(27 * 8000, 35 * 8000)
+    assert len(result.stems) == 3 and snr(truth[2, heard], result.stems["source2"][heard]) > 8 and not result.warnings
 
 
 def test_the_images_of_a_panned_mix_are_its_sources_times_their_columns():

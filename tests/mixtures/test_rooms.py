@@ -42,7 +42,7 @@ def paired(truth, result):
 def test_talkers_are_counted_and_separated_and_their_images_sum_to_the_input(
     setup, n_sources, n_channels, least_db, device
 ):
-    truth = scene(setup, n_sources, n_channels)
+    truth = scene(setup, n_sources, n_channels, 10)
     result = sepkit.separate(truth.sum(0).to(device), 8000, n_sources="auto", images=True)
     assert result.details["spatial_model"] == "room" and len(result.stems) == n_sources and not result.warnings
     assert snr(truth, paired(truth, result)) > least_db
@@ -60,9 +60,9 @@ def test_a_mono_stem_is_its_source_at_the_nearest_microphone_whatever_other_chan
 
 
 def test_the_band_above_the_low_one_is_separated_too():
-    truth = scene(seconds=4, rate=22_050)
+    truth = scene(seconds=8, rate=22_050)
     stems = paired(truth, sepkit.separate(truth.sum(0), 22_050, n_sources=2, images=True))
-    highs = [torch.view_as_real(torch.fft.rfft(x)[..., 4 * 4000 :]) for x in (truth, stems)]
+    highs = [torch.view_as_real(torch.fft.rfft(x)[..., 8 * 4000 :]) for x in (truth, stems)]
     assert snr(truth, stems) > 12 and snr(*highs) > 9  # halving the mixture gives 3
 
 

@@ -132,7 +132,9 @@ class Onsets:
                 # Of two that explain each other, the smaller goes.
                 clusters = clusters.without(int((distinct * sizes.sqrt()).argmin()))
                 if count <= MOST_SOURCES + 1:  # a cluster may be one talker in the low bands, and another in the high
-                    clusters = clusters.refined(cells, by_frequency, 1, memory, "onsets", weights).aligned(weights)
+                    clusters = clusters.refined(cells, by_frequency, 1, memory, "onsets", weights).aligned(
+                        cells, weights
+                    )
             clusters, count = self.refined(clusters, 2, memory), count - 1
         return self.amounts(clusters.shares), 0.0
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from sepkit.dsp.framing import Frames
-from sepkit.dsp.tensors import indices, ramp, tiny, unit
+from sepkit.dsp.tensors import indices, power, ramp, tiny, unit
 from sepkit.mixtures.room import hermitian
 from sepkit.mixtures.room.cells import Cells, Memory, normalised
 
@@ -20,6 +20,8 @@ LEAST_PRIOR = 1e-3
 SHRINKAGE = 0.02
 """Times (n_channels − 1)², how far a covariance is drawn to the identity. With many microphones and few cells to a
 source, a cluster would otherwise fit whatever cells it started with."""
+LEVEL_SAY = 8.0
+"""The weight of levels beside two correlations in time, when sources are matched across frequencies."""
 N_BANDS = 16
 """Bands with an activity of their own: a vowel and a hiss can come from different talkers at once."""
 
@@ -75,19 +77,25 @@ class Clusters:
         """(n_bins, n_sources, n_frames) factors on the covariances, as the full-rank model has them."""
         return self.shares * self.distances * (cells.power / cells.n_channels)
 
-    def aligned(self, weights: Tensor | float = 1.0) -> "Clusters":
-        """Renumber each frequency's sources to match all frequencies, then its neighbours (Sawada et al. 2011)."""
+    def aligned(self, cells: Cells, weights: Tensor | float = 1.0) -> "Clusters":
+        """Renumber each frequency's sources to match all frequencies, then its neighbours (Sawada et al. 2011).
+
+        They match by when they sound, and by which microphones hear them best. In a small array the latter is
+        the same for all, and so has no say.
+        """
         courses = (self.shares - 1 / self.shares.shape[1]) * weights
         courses = unit(courses - courses.mean(-1, keepdim=True))
-        count, ordered = len(courses), courses
+        heard = power(cells.colouring @ cells.spectra)
+        levels = unit(((self.shares * weights) @ (heard / (heard.sum(1, keepdim=True) + tiny(heard))).mT).sqrt())
+        count, rows = len(courses), indices(len(courses), courses)[:, None]
+        order = indices(courses.shape[1], courses).expand(count, -1)
         for step in range(6):
+            ordered = courses[rows, order]
             if step < 2:
-                wanted = unit(ordered.mean(0))
+                wanted = 2 * unit(ordered.mean(0))
             else:
                 wanted = unit(_around(ordered, max(3, count // 100))) + unit(_around(ordered, max(3, count // 12)))
-            order = _assigned(wanted @ courses.mT)
-            ordered = courses[indices(count, courses)[:, None], order]
-        rows = indices(count, courses)[:, None]
+            order = _assigned(wanted @ courses.mT + LEVEL_SAY * unit(levels[rows, order].mean(0)) @ levels.mT)
         return replace(self, shares=self.shares[rows, order], distances=self.distances[rows, order])
 
 

@@ -94,7 +94,8 @@ class RoomUnmixer:
         if count == 1:
             return audio[None]
         block = Block.of(audio, self.rate, self.memory)
-        return self.finished(block, self.clustered(block, block.onsets.recognised(count, self.memory)))
+        amounts = block.onsets.recognised(count, self.memory)
+        return self.finished(block, amounts, self.clustered(block, amounts))
 
     def clustered(self, block: Block, amounts: Tensor) -> Tensor:
         """A first (n_sources, n_channels, length) estimate of the dry low band, from who speaks when."""
@@ -102,11 +103,11 @@ class RoomUnmixer:
         activity = retimed(amounts, block.onsets.cells.frames, self.rate, cells, self.low_rate)
         clusters = Clusters.starting(cells, activity).refined(cells, by_moment, 5, memory, "dry")
         if memory.learning:  # a block keeps the sample's numbering
-            clusters = clusters.refined(cells, by_frequency, 8, memory, "dry").aligned()
+            clusters = clusters.refined(cells, by_frequency, 8, memory, "dry").aligned(cells)
         clusters = clusters.refined(cells, by_band, 5, memory, "dry")
         return FullRank(cells, clusters.variances(cells), clusters.covariances).smoothly(2).images()
 
-    def finished(self, block: Block, dry: Tensor) -> Tensor:
+    def finished(self, block: Block, amounts: Tensor, dry: Tensor) -> Tensor:
         """From that estimate, the sources as each channel hears them, in all bands and with their echo."""
         seconds, rounds = dry.shape[-1] / self.low_rate, ROUNDS_PER_PASS * self.passes
         # With a microphone for each source, directions say more than any dictionary, which then only blurs them.
@@ -126,19 +127,19 @@ class RoomUnmixer:
             low = low.lerp(whole.smoothly(self.passes).images(), 0.5)
         images = _raised(low, block.factor, block.audio.shape[-1])
         if block.factor > 1:
-            images = images + self._high_band(block, low)
+            images = images + self._high_band(block, amounts, low)
         return images + (block.audio - images.sum(0)) / len(images)
 
-    def _high_band(self, block: Block, low: Tensor) -> Tensor:
-        """One light pass, which starts from who is heard in the octave below."""
+    def _high_band(self, block: Block, amounts: Tensor, low: Tensor) -> Tensor:
+        """One light pass. It starts from who is heard in the octave below, and from the onsets, which hear a hiss."""
         frames, low_frames = Frames.lasting(MIDDLE_S, self.rate, 2), Frames.lasting(SHORT_S, self.low_rate, 2)
         cells = Cells.of(
             block.high, frames, self.memory, "high", self.memory.fixed("band", lambda: _above(block, frames))
         )
         powers = power(low_frames.stft(low)[..., low_frames.size // 4 :]).sum(1) + tiny(low)
         activity = retimed((powers / powers.sum(0)).sum(-1), low_frames, self.low_rate, cells, self.rate)
-        clusters = Clusters.starting(cells, activity)
-        clusters = clusters.refined(cells, lambda x: by_moment(x).lerp(activity, 0.2), 6, self.memory, "high")
+        activity = activity.lerp(retimed(amounts, block.onsets.cells.frames, self.rate, cells, self.rate), 0.5)
+        clusters = Clusters.starting(cells, activity).refined(cells, by_moment, 10, self.memory, "high")
         return FullRank(cells, clusters.variances(cells), clusters.covariances).smoothly(1).images()
 
     def _by_dictionaries(self, block: Block, dry: Tensor) -> Tensor:

@@ -58,7 +58,8 @@ def test_updates_raise_the_likelihood(bold):
 def test_alignment_undoes_swaps_at_a_third_of_the_frequencies():
     shares = (2 * torch.randn(5, 200) + torch.randn(60, 5, 200)).softmax(1)
     swapped = torch.stack([x if k % 3 else x[torch.randperm(5)] for k, x in enumerate(shares)])
-    assert torch.equal(Clusters(swapped, swapped, swapped).aligned().shares, shares)
+    cells = Cells.of(torch.randn(2, 199 * 64), Frames(128, 2), Memory(), "test", slice(60))
+    assert torch.equal(Clusters(swapped, swapped, swapped).aligned(cells).shares, shares)
 
 
 def test_each_part_of_the_dry_sound_gets_its_own_echo_back():
