@@ -20,7 +20,7 @@ from sepkit.scenes.rooms import conversation, heard_through, talkers_in_a_room
 # `responses` is a folder with a multichannel impulse response for each seat. `cache` keeps the peers' results.
 PARTS = ("peers", "limits", "dictionaries", "long", "rates")
 OPTIONS = arguments(__doc__, PARTS, draws=2, minutes=5, responses="", cache="")
-RATE, SECONDS, WINDOWS = 16_000, 10, (2048, 4096, 8192)
+RATE, SECONDS, WINDOWS = 16_000, 10, (2048, 4096, 8192, 16_384)
 BESIDE_PEERS = [
     ("array", 2, 2, 0.3),
     ("array", 3, 2, 0.3),

@@ -1,4 +1,4 @@
-"""On panned mixes, the Wiener method beside the linear programme, binary masking, supervised NMF, FastMNMF and an oracle."""
+"""The Wiener method beside the linear programme, binary masking, supervised NMF, FastMNMF and an oracle."""
 
 import itertools
 from collections import defaultdict

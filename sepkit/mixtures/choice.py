@@ -7,10 +7,10 @@ from sepkit.mixtures.sample import Sample
 INSTANTANEOUS, ROOM = "instantaneous", "room"
 MOST_MISFIT = 0.02
 """Instantaneous mixtures of speech measure under a tenth of this."""
-EXACT = 1e-5
-"""A misfit below this is rounding."""
-BETTER = 0.95
-"""The room's misfit must be below this share of the matrix's. On a panned mix its extra freedom only adds error."""
+OVERLAP = 0.35
+"""The misfit, over the regions' own scatter, that sources which overlap can cause in an instantaneous mixture."""
+LEAST_GAIN = 1.5
+"""From phases, for a room. Panned mixes measure 1 to within a tenth or so, and rooms mostly 4 or more."""
 
 
 @dataclass(frozen=True)
@@ -22,11 +22,11 @@ class Choice:
     def of(cls, sample: Sample) -> "Choice":
         if sample.directions is None:
             return cls(INSTANTANEOUS, "there is only one channel" if sample.one_channel else "the input is too short")
-        flat, varying = sample.directions.misfit(sample.columns), sample.directions.misfit_by_frequency(sample.columns)
-        in_a_room = flat > MOST_MISFIT or (flat > EXACT and varying < BETTER * flat)
+        misfit, gain = sample.directions.misfit(sample.columns), sample.directions.gain_from_phases()
+        in_a_room = misfit > MOST_MISFIT or (misfit > OVERLAP * sample.directions.scatter and gain > LEAST_GAIN)
         reason = (
-            f"fixed gains leave {flat:.2%} of the clearest moments unexplained, "
-            f"and gains and phases that change with frequency leave {varying:.2%}"
+            f"a mixing matrix leaves {misfit:.2%} of the clearest moments unexplained, and "
+            f"the phases between the channels predict those moments {gain:.1f} times as well as chance"
         )
         return cls(ROOM if in_a_room else INSTANTANEOUS, reason)
 

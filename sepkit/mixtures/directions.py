@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from sepkit.dsp.framing import Frames, blur
-from sepkit.dsp.tensors import add_at, power, tiny, unit
+from sepkit.dsp.tensors import power, tiny, unit
 
 MOST_REGIONS, MOST_CANDIDATES = 6000, 1000
 WIDTH = 0.025
@@ -16,8 +16,10 @@ APART = 3.5 * WIDTH
 """The least angle between two sources."""
 NEWCOMER = 0.1
 """The share of an excerpt's weight that a direction needs to count as a source that the sample missed."""
-TURN_FRAMES = 8
-"""Regions are held out in runs of this many frames, since neighbouring ones share cells."""
+APART_FRAMES, N_COMPARED = 8, 24
+"""A region is predicted from up to so many others at its frequency, which lie at least so many frames away."""
+FEW_REGIONS = 20
+"""With no more regions than this to predict, half of what they show is put down to chance."""
 
 
 @dataclass(frozen=True)
@@ -54,18 +56,27 @@ class Directions:
         nearest = power(self.vectors @ unit(mixing.T).T.to(self.vectors)).amax(1)
         return float((1 - nearest).clamp(min=0).median()) if self.weights.any() else 0.0
 
-    def misfit_by_frequency(self, mixing: Tensor) -> float:
-        """The same if each column may change with frequency, as in a room. It is measured on held-out regions."""
-        columns = unit(mixing.T).to(self.vectors)
-        along = self.vectors @ columns.T
-        nearest = power(along).argmax(1)
-        turned = self.vectors * along.take_along_dim(nearest[:, None], 1).sgn().conj()
-        groups = 2 * (self.bins * len(columns) + nearest) + self.frames // TURN_FRAMES % 2
-        sums = turned.real.new_zeros(2, len(mixing), 2 * len(columns) * (int(self.bins.max()) + 1))
-        sums = add_at(sums, groups, torch.stack([turned.real.T, turned.imag.T]))
-        expected = torch.complex(*sums[..., groups ^ 1]).T + 0.1 * columns[nearest]
-        explained = power((self.vectors * expected.conj()).sum(1)) / (power(expected).sum(1) + tiny(mixing))
-        return float((1 - explained).clamp(min=0).median()) if self.weights.any() else 0.0
+    @property
+    def scatter(self) -> float:
+        """The typical share of a region's energy that its own direction leaves."""
+        return float(1 / (1 + self.weights.median().square()))
+
+    def gain_from_phases(self) -> float:
+        """How many times better other moments at its frequency predict a region than they do with opposite phases.
+
+        In a room a source keeps its phases. In an instantaneous mixture phases are chance, and this is 1.
+        """
+        order = self.bins.argsort(stable=True)
+        vectors, frames, bins = self.vectors[order], self.frames[order], self.bins[order]
+        nearest = self.weights.new_zeros(2, len(order))
+        for shift in (sign * k for k in range(1, N_COMPARED // 2 + 1) for sign in (1, -1)):
+            comparable = (bins.roll(shift) == bins) & ((frames.roll(shift) - frames).abs() >= APART_FRAMES)
+            others = vectors.roll(shift, 0)
+            nearest = torch.maximum(
+                nearest, power((torch.stack([others.conj(), others]) * vectors).sum(-1)) * comparable
+            )
+        own, opposite = (1 - nearest).clamp(min=1e-6).log().sum(1)
+        return float(((opposite - own) / ((nearest[0] > 0).sum() + FEW_REGIONS)).exp())
 
     def beyond(self, known: Tensor) -> Tensor:
         """(n_channels, n) directions that hold a good share of these regions, and are none of the `known` columns."""

@@ -83,7 +83,7 @@ class Unmixer:
     def stages(self, audio: Tensor, *, passes: int, steps: int) -> Iterator[Tensor]:
         """Ever better (n_sources, length) estimates from (n_channels, length) audio of about unit level."""
         sources = self.mixing.inverse @ audio
-        if not len(self.mixing.hidden):
+        if not len(self.mixing.hidden) or (self.mixing.rank == 1 and not any(self.exemplars)):
             yield sources
         elif self.mixing.rank == 1:
             yield (sources := self.by_dictionaries(sources, steps, jointly=True))

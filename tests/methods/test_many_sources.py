@@ -163,3 +163,7 @@ def test_the_images_of_a_panned_mix_are_its_sources_times_their_columns():
     assert result.details["spatial_model"] == "instantaneous"
     assert snr(mixing.T[..., None] * three()[:, None], stacked(result)) > 12
     torch.testing.assert_close(stacked(result).sum(0), mixing @ three(), atol=1e-4, rtol=0)
+
+
+def test_silence_gives_silent_stems():
+    assert torch.equal(stacked(sepkit.separate(torch.zeros(2, 8000), 8000, n_sources=2)), torch.zeros(2, 8000))
