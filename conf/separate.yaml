@@ -31,6 +31,7 @@ hydra:
       output        the folder for the results
       known         examples of the repeating sound: single pulses, or stretches of it alone
       known_span    [start,end] in seconds of such a stretch in the input
+      events        a corrected events.csv, or Audacity labels: remove exactly these pulses
       dictionaries  model files from sepkit-train, one per source
       mixing        the channels x sources matrix of a panned mix, as a file or [[rows]]; estimated when absent
       n_sources     how many sources, or auto

@@ -13,6 +13,7 @@ from torch import Tensor
 from sepkit.dictionaries.library import Library, Training, utterances_of
 from sepkit.dictionaries.source_model import SourceModel
 from sepkit.dsp.events import Events
+from sepkit.dsp.pulse_table import PulseTable
 from sepkit.dsp.recording import Example, Recording
 from sepkit.dsp.tensors import real_tensor
 from sepkit.errors import require, require_seed
@@ -73,6 +74,7 @@ def separate(
     *,
     known: Any = None,
     known_span: Sequence[float] | Mapping[str, Sequence[float]] | None = None,
+    events: Any = None,
     dictionaries: Any = None,
     mixing: Any = None,
     n_sources: int | str | None = None,
@@ -91,6 +93,9 @@ def separate(
         known: Examples of the repeating source: one, a list, or a dict by name. Each is an array at
             `sample_rate`, a pair (array, rate), or the path of an audio or template file.
         known_span: Start and end in seconds of a stretch in which the source sounds alone; or several, by name.
+        events: The pulses to remove, in place of those that would be detected: the path of a table or of Audacity
+            labels, a result's `events`, or rows. A row is a time in seconds, a time and a kind's name, or a mapping
+            with `time_s` and `template`.
         dictionaries: Per source a `SourceModel` or a model file's path, in a list or a dict by name.
         mixing: (n_channels, n_sources) of an instantaneous mixture. When absent, a matrix or a room is estimated.
         n_sources: How many sources there are, or "auto".
@@ -131,6 +136,7 @@ def separate(
     given = request.checked(
         examples=examples,
         known_span=known_span,
+        events=None if events is None else _table(events),
         models=models,
         mixing=mixing,
         n_sources=n_sources,
@@ -173,6 +179,14 @@ def _examples(name: str, example: Any, rate: int) -> list[Example]:
     heard = _recording(samples, rate, origin := f"the example {name}")
     require(heard.n_channels <= heard.length, f"{origin} has more channels than samples (is time last?)")
     return [Example.of(name, heard, origin)]
+
+
+def _table(events: Any) -> PulseTable:
+    if isinstance(events, str | os.PathLike):
+        from sepkit.io.pulse_tables import parse_table, table_bytes
+
+        return parse_table(table_bytes(Path(events).expanduser()), os.fspath(events))
+    return PulseTable.given(events)
 
 
 def _model(model: SourceModel | str | os.PathLike[str]) -> SourceModel:

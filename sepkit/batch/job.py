@@ -6,7 +6,7 @@ import platform
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from sepkit import __version__
+from sepkit.batch.corrections import Corrections
 from sepkit.dsp.recording import Recording
 from sepkit.errors import require
 from sepkit.io import results, tables
@@ -60,12 +61,14 @@ class Item:
     """A file and its result folder. `shown` asks for what TensorBoard displays.
 
     `holds` is a file that the batch reads and that lies in the folder, which must then be left alone.
+    `table` lists the file's pulses, in place of detection.
     """
 
     path: Path
     folder: Path
     shown: bool = False
     holds: Path | None = None
+    table: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -86,8 +89,10 @@ def separate_file(job: Job, item: Item, device: torch.device, shrink: int = 1) -
     require(not item.holds, f"the result would replace {item.holds}; choose another output")
     content = sha256(item.path)
     described = [__version__, content, job.identity, {name: sha256(path) for name, path in truths.items()}]
+    corrections = Corrections.read(item.table) if item.table else None
+    described += [corrections.sha256] if corrections else []
     fingerprint = hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()
-    if summary := results.reusable(item.folder, fingerprint, overwrite=job.overwrite):
+    if summary := results.reusable(item.folder, fingerprint, overwrite=job.overwrite, table=item.table):
         return Outcome(item, "kept", summary)
 
     aside = results.set_aside(item.folder)
@@ -100,7 +105,8 @@ def separate_file(job: Job, item: Item, device: torch.device, shrink: int = 1) -
         )
         require(start < stop, f"start is {job.start} s, but the input lasts {whole.seconds:.3f} s")
         recording = whole.part(start, stop)
-        fitted = fit(job.method, job.given, whole, start, stop)
+        given = replace(job.given, events=corrections.table) if corrections else job.given
+        fitted = fit(job.method, given, whole, start, stop)
         fit_s, notes = time.perf_counter() - began, fitted.notes
         folder = stack.enter_context(results.whole_folder(item.folder))
         scorer = Scorer(truths, whole, start, stop, stack, notes) if truths else None
@@ -110,12 +116,15 @@ def separate_file(job: Job, item: Item, device: torch.device, shrink: int = 1) -
         bursts = list(events.bursts()) if events is not None else []
         if events is not None:
             tables.write_events(folder, events, bursts)
+        corrected = corrections.keep_in(folder) if corrections else None
+        unused = corrections.unused(start / rate, stop / rate, whole.seconds) if corrections else []
         total_s = time.perf_counter() - began
         summary = {
             "format_version": results.FORMAT_VERSION,
             "input": str(item.path),
             "input_sha256": content,
             "used": job.used,
+            "events": corrected,
             "fingerprint": fingerprint,
             "method": next((name for name, kind in METHODS.items() if type(job.method) is kind), "custom"),
             "config": job.config,
@@ -129,7 +138,7 @@ def separate_file(job: Job, item: Item, device: torch.device, shrink: int = 1) -
             "lowered_db": None if events is None else [burst.lowered_db for burst in bursts],
             "details": notes.details,
             "scores": scorer.scores(bss_eval=bool(notes.sources or notes.images)) if scorer else None,
-            "warnings": file.warnings + notes.warnings + totals.warnings,
+            "warnings": file.warnings + unused + notes.warnings + totals.warnings,
             "gaps": [gap._asdict() for gap in file.gaps],
             "files": sorted(
                 ["report.html", *(path.name for path in folder.iterdir() if not path.name.startswith("."))]

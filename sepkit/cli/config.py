@@ -12,7 +12,7 @@ from sepkit.errors import require
 from sepkit.methods import METHODS, Separator
 from sepkit.pipeline.request import choose_method
 
-PATH_KEYS = ("input", "output", "known", "dictionaries", "mixing", "reference", "scene.speaker")
+PATH_KEYS = ("input", "output", "known", "events", "dictionaries", "mixing", "reference", "scene.speaker")
 
 
 def _settings(kind: Any) -> list[tuple[str, Any, Any]]:
@@ -57,6 +57,7 @@ class Separate(Common):
     output: str = "separated"
     known: Any = None
     known_span: Any = None
+    events: str | None = None
     n_sources: Any = None
     images: bool = False
     method: Any = MISSING

@@ -22,9 +22,10 @@ from sepkit.errors import require
 from sepkit.io import audio, models
 from sepkit.io.files import expand, sha256
 from sepkit.io.known import read_examples
+from sepkit.io.pulse_tables import table_for
 from sepkit.io.results import result_folders
 from sepkit.pipeline.machine import choose_device
-from sepkit.pipeline.request import check_job, checked
+from sepkit.pipeline.request import check_job, check_takes_events, checked
 
 MOST_SHOWN = 4
 """Files of a batch whose pictures and audio go to TensorBoard."""
@@ -47,6 +48,9 @@ def plan(config: dict[str, Any], output: Path) -> Job:
     given = checked(examples=examples, known_span=config["known_span"], models=named, mixing=mixing, **keys)
     method = build_method(config["method"], many_sources=given.many_sources)
     check_job(method, given)
+    if config["events"] is not None:
+        check_takes_events(method)
+        require(Path(config["events"]).expanduser().exists(), f"events: {config['events']} does not exist")
     used = {str(path): sha256(path) for path in (*known, *model_files)}
     settings = asdict(method)  # type: ignore[call-overload]
     identity = (
@@ -62,6 +66,20 @@ def plan(config: dict[str, Any], output: Path) -> Job:
     )
 
 
+def tables_of(job: Job, folders: list[Path]) -> list[Path | None]:
+    """Each result's table of pulses. An input that has none in the folder is searched as usual."""
+    if job.config.get("events") is None:
+        return [None] * len(folders)
+    events, alone = Path(os.path.abspath(Path(job.config["events"]).expanduser())), len(folders) == 1
+    require(alone or events.is_dir(), "events: with several inputs, give a folder that is nested as the results are")
+    tables = [table_for(events, x.relative_to(job.output), alone=alone) for x in folders]
+    wanted = events / folders[0].relative_to(job.output) / "events.csv"
+    require(any(tables), f"events: the folder holds no table for any input, such as {wanted}")
+    if lacking := tables.count(None):
+        log.info("events: %d of %d inputs have no table, so their pulses are detected.", lacking, len(tables))
+    return tables
+
+
 def items_of(job: Job, inputs: list[Path]) -> list[Item]:
     """A result may not replace anything that the batch reads, under its own name or through a link."""
     folders = result_folders(inputs, job.output)
@@ -74,8 +92,8 @@ def items_of(job: Job, inputs: list[Path]) -> list[Item]:
         for place in (parent, *parent.parents)
     }
     return [
-        Item(path, folder, k < MOST_SHOWN, held.get(folder.resolve()))
-        for k, (path, folder) in enumerate(zip(inputs, folders, strict=True))
+        Item(path, folder, k < MOST_SHOWN, held.get(folder.resolve()), table)
+        for k, (path, folder, table) in enumerate(zip(inputs, folders, tables_of(job, folders), strict=True))
     ]
 
 

@@ -23,6 +23,8 @@ ROW = np.dtype(
         ("burst", "i4"),
         ("energy", "f4"),
         ("error", "f4"),
+        ("given", "?"),
+        ("moved_s", "f4"),
     ]
 )
 
@@ -39,13 +41,14 @@ def _lowered_db(rows: np.ndarray) -> float | None:
 
 
 class Event(NamedTuple):
-    """One pulse. Bursts are numbered from 1."""
+    """One pulse. Bursts are numbered from 1. `given` is whether the user listed it."""
 
     time_s: float
     template: str
     gain: float
     confidence: float
     burst: int
+    given: bool = False
 
 
 class Span(NamedTuple):
@@ -76,6 +79,7 @@ class Events(Sequence[Event]):
     Attributes:
         rows: A NumPy record per pulse, with the fields time_s, kind, gain, confidence and burst; and where a method
             knows them, the energy of the sound that it removed and the expected energy of its error.
+            `given` marks a pulse that the user listed, and `moved_s` is by how much its time was refined.
         names: The template that each kind stands for.
         period: The usual interval in seconds, or 0.
     """
@@ -115,6 +119,11 @@ class Events(Sequence[Event]):
         rows["time_s"] += seconds
         return replace(self, rows=rows)
 
+    @property
+    def marked_s(self) -> np.ndarray:
+        """The times, with those of given pulses as the user listed them."""
+        return self.rows["time_s"] - self.rows["moved_s"]
+
     def __len__(self) -> int:
         return len(self.rows)
 
@@ -125,8 +134,8 @@ class Events(Sequence[Event]):
     def __getitem__(self, index: int | slice | np.ndarray) -> "Event | Events":
         if isinstance(index, slice | np.ndarray):
             return replace(self, rows=self.rows[index])
-        time_s, kind, *rest = self.rows[index].item()[:5]
-        return Event(time_s, self.names[kind], *rest)
+        time_s, kind, gain, confidence, burst, *_ = (row := self.rows[index]).item()
+        return Event(time_s, self.names[kind], gain, confidence, burst, bool(row["given"]))
 
     def __repr__(self) -> str:
         return f"Events({len(self)} pulses of {', '.join(self.names) or 'no kind'})"

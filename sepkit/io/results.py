@@ -20,6 +20,8 @@ from sepkit.io.files import RESULT_MARK, sha256, sync
 
 FORMAT_VERSION = 2
 SUMMARY = "summary.json"
+GIVEN = "given-events"
+"""The stem of a result's copy of the table that it was made from."""
 SUMMARY_KEYS = {"fingerprint", "input", "files", "versions", "audio", "pulses", "scores", "timing", "warnings"}
 TOLERATED = re.compile(r"\.|(Thumbs\.db|desktop\.ini|earlier-\d+)$")
 """Names in a result that do not stop its replacement, and are carried over."""
@@ -115,8 +117,11 @@ def claimed(folder: Path) -> Iterator[None]:
         yield
 
 
-def reusable(folder: Path, fingerprint: str, *, overwrite: bool) -> dict[str, Any] | None:
-    """The stored summary if this very result is there already. Raises if something else is in the way."""
+def reusable(folder: Path, fingerprint: str, *, overwrite: bool, table: Path | None = None) -> dict[str, Any] | None:
+    """The stored summary if this very result is there already. Raises if something else is in the way.
+
+    The `table` of pulses that the new result is made from is not: it is carried over.
+    """
     if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
         return None
     summary = stored_summary(folder)
@@ -127,7 +132,7 @@ def reusable(folder: Path, fingerprint: str, *, overwrite: bool) -> dict[str, An
         cause = fault(folder, summary, thorough=not other) or other
         require(not cause, f"{folder} {cause}; give overwrite=true to make it again")
         return summary
-    own = {*summary["files"], SUMMARY}
+    own = {*summary["files"], SUMMARY, *([table.name] if table and table.parent.resolve() == folder.resolve() else [])}
     added = [path.name for path in folder.iterdir() if path.name not in own and not TOLERATED.match(path.name)]
     require(not added, f"{folder} also holds {', '.join(added)}, which is not sepkit's; move that out first")
     return None
@@ -160,7 +165,10 @@ def _clear(old: Path, folder: Path) -> None:
     earlier = folder / next(name for k in itertools.count(1) if (name := f"earlier-{k}") not in there)
     # The summary goes last, so that a run which is killed here can be finished.
     for path in sorted(old.iterdir(), key=lambda path: path.name == SUMMARY):
-        if _unchanged(path, summary) or (path.name == RESULT_MARK and not path.stat().st_size):
+        successor = folder / path.name
+        # The copy of a table of corrections may by now be the only one.
+        precious = path.stem == GIVEN and not (successor.is_file() and sha256(successor) == sha256(path))
+        if (_unchanged(path, summary) and not precious) or (path.name == RESULT_MARK and not path.stat().st_size):
             path.unlink()
         elif path.name in summary["files"] or os.path.lexists(folder / path.name):
             earlier.mkdir(exist_ok=True)

@@ -42,13 +42,14 @@ def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[objec
 
 
 def write_events(folder: Path, events: Events, bursts: list[Burst]) -> None:
-    parts = (events.rows[first : first + 2**16].tolist() for first in range(0, len(events), 2**16))
+    shown = events.rows[["time_s", "kind", "gain", "confidence", "burst", "given"]]
+    parts = (shown[first : first + 2**16].tolist() for first in range(0, len(events), 2**16))
     rows = (
-        (f"{time:.6f}", events.names[kind], f"{gain:.5g}", f"{sure:.4f}", burst)
+        (f"{time:.6f}", events.names[kind], f"{gain:.5g}", f"{sure:.4f}", burst, int(given))
         for part in parts
-        for time, kind, gain, sure, burst, *_ in part
+        for time, kind, gain, sure, burst, given in part
     )
-    write_table(folder / "events.csv", ("time_s", "template", "gain", "confidence", "burst"), rows)
+    write_table(folder / "events.csv", ("time_s", "template", "gain", "confidence", "burst", "given"), rows)
     write_table(
         folder / "bursts.csv",
         ("start_s", "duration_s", "pulses", "rate_hz", *(f"{name}_s" for name in events.names), "lowered_db"),

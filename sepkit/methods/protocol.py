@@ -8,6 +8,7 @@ from torch import Tensor
 
 from sepkit.dictionaries.source_model import SourceModel
 from sepkit.dsp.events import Events
+from sepkit.dsp.pulse_table import PulseTable
 from sepkit.dsp.recording import Example, Recording
 from sepkit.solvers import Coder, lasso, rough_lasso
 
@@ -21,7 +22,8 @@ class Given:
 
     Attributes:
         spans: Start and end, in seconds, of examples in the input. A method finds them cut out, among `examples`.
-        events: Pulses to remove in place of those that would be detected, timed from the recording's start.
+        events: Pulses to remove in place of those that would be detected. A method gets those in the part that it
+            separates, timed from that part's start; and only if its class sets `takes_events`.
         images: Give each source of a mixture as all channels hear it, and not as one channel.
     """
 
@@ -34,7 +36,7 @@ class Given:
     seed: int = 0
     learning_solver: Coder = rough_lasso
     spans: dict[str, tuple[float, float]] = field(default_factory=dict)
-    events: Events | None = None
+    events: PulseTable | None = None
     images: bool = False
 
     @property

@@ -1,6 +1,6 @@
 """The default method for a repeating source: fit each pulse against a locally whitened background."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from torch import Tensor
@@ -11,8 +11,10 @@ from sepkit.dsp.wiener import Noise
 from sepkit.errors import require_settings
 from sepkit.methods.protocol import REPEATING_SOUND, Blocks, Given, Notes, Parts
 from sepkit.methods.two_parts import denoised, noise_in, notes_on
-from sepkit.pulses.detect.stage import detect_pulses, fit_listed
+from sepkit.pulses.detect.stage import detect_pulses
 from sepkit.pulses.learn.stage import learn_source
+from sepkit.pulses.listed.fitting import as_given, fit_listed
+from sepkit.pulses.listed.stage import Listed, learn_listed
 from sepkit.pulses.remove.stage import remove_pulses
 from sepkit.pulses.source import Source
 
@@ -28,6 +30,7 @@ class Pulse:
     """
 
     job: ClassVar[str] = REPEATING_SOUND
+    takes_events: ClassVar[bool] = True
     sensitivity: float = 1.0
     variation: bool = True
     block_s: float = 120.0
@@ -38,10 +41,22 @@ class Pulse:
     def fit(self, recording: Recording, given: Given) -> "FittedPulse":
         source = learn_source(recording, given.examples, sensitivity=self.sensitivity, variation=self.variation)
         noise = noise_in(recording, given, source)
+        events, notes = None, notes_on(source, noise)
+        if given.events is not None:
+            listed = learn_listed(source, recording, given.examples, given.events, variation=self.variation)
+            source, events, notes = listed.source, listed.events, _notes_on_listed(listed, noise)
         # The margin holds the neighbours that vouch for a pulse at the block's edge.
         margin_s = min(15.0, max(1.0, 3 * source.period))
         blocks = Blocks.lasting(self.block_s, margin_s, recording.rate, abreast=True, placed=True)
-        return FittedPulse(source, given.events, noise, blocks, notes_on(source, noise))
+        return FittedPulse(source, events, noise, blocks, notes)
+
+
+def _notes_on_listed(listed: Listed, noise: Noise | None) -> Notes:
+    """The search's doubts no longer matter, but a steady sound that is removed as well does."""
+    decisions = listed.source.decisions
+    steady = [x for x in decisions if x["steady"] and not x["present"]]
+    notes = notes_on(replace(listed.source, decisions=steady), noise, searched=False)
+    return replace(notes, details=notes.details | {"decisions": decisions}, warnings=notes.warnings + listed.warnings)
 
 
 @dataclass(frozen=True)
@@ -54,13 +69,11 @@ class FittedPulse:
 
     def apply(self, audio: Tensor, start: int) -> Parts:
         source = self.source
-        if self.listed is None:
-            pulses = detect_pulses(source, audio)
-        else:
-            pulses = fit_listed(source, audio, self.listed.moved(-start / source.rate))
-        known, pulses = remove_pulses(source, audio, pulses, relabel=self.listed is None)
+        listed = None if self.listed is None else self.listed.moved(-start / source.rate)
+        pulses = detect_pulses(source, audio) if listed is None else fit_listed(source, audio, listed)
+        known, pulses = remove_pulses(source, audio, pulses, relabel=listed is None)
+        events = source.events(pulses)
+        events = events if listed is None else as_given(events, listed, audio.shape[-1] / source.rate)
         stems = {"known": known, "background": audio - known}
         curves = {"evidence of each pulse": pulses.evidence[:1000].tolist()}
-        return denoised(
-            Parts(stems, stems["background"], source.events(pulses), curves=curves), self.noise, source.rate
-        )
+        return denoised(Parts(stems, stems["background"], events, curves=curves), self.noise, source.rate)

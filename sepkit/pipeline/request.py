@@ -89,6 +89,12 @@ def check_job(method: Separator, given: Given) -> None:
     require(job != MANY_SOURCES or not (given.examples or given.spans), repeating)
     many = "dictionaries, mixing and n_sources need method=wiener or method=basis_pursuit"
     require(job != REPEATING_SOUND or not given.many_sources, many)
+    if given.events is not None:
+        check_takes_events(method)
+
+
+def check_takes_events(method: Separator) -> None:
+    require(getattr(method, "takes_events", False), "events needs method=pulse: no other method takes a list of pulses")
 
 
 def fit(method: Separator, given: Given, whole: Recording, start: int = 0, stop: int | None = None) -> Fitted:
@@ -105,4 +111,7 @@ def fit(method: Separator, given: Given, whole: Recording, start: int = 0, stop:
         examples.append(Example.of(name, marked, "known_span", (round(first * rate) - start) / rate))
     models = {name: model.to(device) for name, model in given.models.items()}
     mixing = None if given.mixing is None else given.mixing.to(device)
-    return method.fit(recording, replace(given, examples=tuple(examples), models=models, mixing=mixing, spans={}))
+    first, last = start / rate, (start + recording.length) / rate
+    events = None if given.events is None else given.events.within(first, last, whole.seconds)
+    given = replace(given, examples=tuple(examples), models=models, mixing=mixing, spans={}, events=events)
+    return method.fit(recording, given)

@@ -3,12 +3,14 @@ import pytest
 import torch
 
 from sepkit.dsp.events import Events
+from sepkit.dsp.pulse_table import PulseTable
 from sepkit.dsp.recording import Example, Recording
 from sepkit.methods import Pulse
 from sepkit.methods.protocol import Given
 from sepkit.pipeline.streaming import stream
-from sepkit.pulses.detect.stage import detect_pulses, fit_listed
+from sepkit.pulses.detect.stage import detect_pulses
 from sepkit.pulses.learn.stage import learn_source
+from sepkit.pulses.listed.fitting import fit_listed
 from sepkit.pulses.remove.stage import remove_pulses
 from tests.helpers import RATE, snr, stun
 
@@ -67,7 +69,7 @@ def test_removal_takes_out_the_listed_pulses_and_no_others(source):
 def test_each_block_takes_its_own_part_of_the_list():
     scene = stun()
     recording = Recording.of(scene.mixture[None], RATE)
-    fitted = Pulse(block_s=2).fit(recording, Given(examples(scene), events=typed(scene)))
+    fitted = Pulse(block_s=2).fit(recording, Given(examples(scene), events=PulseTable.given(typed(scene))))
     pieces = [piece.parts for piece in stream(fitted, recording)]
     assert len(pieces) == 3 and snr(scene.known, torch.cat([x.stems["known"][0] for x in pieces])) > 28
     assert np.concatenate([x.events.rows["kind"] for x in pieces]).tolist() == scene.kinds.tolist()

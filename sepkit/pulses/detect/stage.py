@@ -1,11 +1,10 @@
-"""Find a learned source's pulses in a block, or fit the ones that a user lists."""
+"""Find a learned source's pulses in a block."""
 
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from sepkit.dsp.events import Events
 from sepkit.dsp.tensors import indices
 from sepkit.pulses.clipping import clipped
 from sepkit.pulses.detect.neighbours import around, neighbour_lags
@@ -40,17 +39,3 @@ def detect_part(part: Part, audio: Tensor) -> Fits:
         return part.detector.find(part.turned(audio), clipped(audio))
     audio = (audio - audio.mean(-1, keepdim=True)) / part.level
     return part.detector.find(Spectrogram.of(audio, part.templates.rate, part.detector.whitener))
-
-
-def fit_listed(source: Source, audio: Tensor, listed: Events) -> Fits:
-    """The listed pulses that lie in the audio, with their gains and exact times. Only times and kinds are read."""
-    rows = listed.rows[(listed.rows["time_s"] >= 0) & (listed.rows["time_s"] < audio.shape[-1] / source.rate)]
-    time, kind = (
-        torch.tensor(rows[name].tolist(), dtype=torch.float64, device=audio.device) for name in ("time_s", "kind")
-    )
-    found = [Fits.none(audio)]
-    for part, own, first in source.shares(Fits.at(time * source.rate, kind.long(), audio.new_ones(len(time)))):
-        if isinstance(part, WaveformPart) and len(own):
-            own = part.detector.fitted_at(part.turned(audio), clipped(audio), own)
-        found.append(replace(own, kind=own.kind + first, rival=own.rival + first))
-    return Fits.joined(found).in_order()
