@@ -76,7 +76,7 @@ def _joined(
                 np.inf if last else stop / recording.rate,
                 listed,
             )
-            listed = events.rows["time_s"][-8:]
+            listed = events.marked_s[-8:]
         stages = {stage: {name: x[:, core] for name, x in own.items()} for stage, own in parts.stages.items()}
         yield Piece(
             start,
@@ -93,7 +93,7 @@ def _bounded(blocks: Blocks, recording: Recording, shrink: int) -> Blocks:
 
 def _unlisted(events: Events, start_s: float, stop_s: float, listed: np.ndarray) -> Events:
     """Two blocks may put a pulse on either side of their boundary, so both claim it and the first keeps it."""
-    times = events.rows["time_s"]
+    times = events.marked_s
     repeated = (np.abs(times[:, None] - listed) < SAME_PULSE_S).any(1)
     return events[(times >= start_s - SAME_PULSE_S) & (times < stop_s + SAME_PULSE_S) & ~repeated]
 
