@@ -36,7 +36,9 @@ def cases(seed, by_pattern=True, **fixed):
     for presence, guess, *_ in looks.patterns:
         times = (guess.pulses.time.numpy() + guess.detector.late * hop_at(RATE)) / RATE
         score = onset_f1(times, onsets_s, 0.03)
-        if not 0.6 < score < 0.9:
+        # A guess that lists only a few pulses, but true ones, says nothing either way.
+        partial = scene and len(times) and (np.abs(times[:, None] - onsets_s) < 0.04).any(1).mean() > 0.8
+        if score >= 0.9 or (score <= 0.6 and not partial):
             yield presence.by, presence.measures, score > 0.6
 
 
@@ -73,6 +75,7 @@ if __name__ == "__main__":
         # In a live room, little of a dry example is left.
         live = {"told": "file", "speed": 0.0, "steady": True, "count": 150, "sound": "click"}
         for seed in range(OPTIONS.rooms):
+            live["period_s"] = (0.04, 0.06, 0.09, None)[seed % 4]
             found += cases(2 * 10**5 + seed, echo_s=0.5 + seed % 6 / 10, level_db=seed % 11 - 3, far=True, **live)
         found += [case for seed in range(OPTIONS.crackles) for case in crackle_cases(seed)]
     if store:

@@ -18,6 +18,8 @@ REACH = 10
 """How many earlier pulses each one may follow."""
 SWEEPS = 8
 LEAST_STRAY_RATE = 0.02
+MOST_FOR_THE_BEAT = 5.0
+"""Log odds, since some other sound may happen to keep the same beat."""
 
 
 def _bins(intervals: Tensor) -> Tensor:
@@ -127,6 +129,19 @@ class Rhythm:
             rivals = add_at(times.new_zeros(4 * len(times)), beat.flatten(), claims.flatten())[beat] - claims
             rate = (belief[index] * offered / (1 + rivals.clamp(min=0))).sum(1)
         return rate
+
+
+def same_beat(times: Tensor, gaps: Tensor, precision: float) -> float:
+    """Log-likelihood ratio of the intervals for being an example's `gaps`, or two of them, against any others.
+
+    The source may well have run at another rate in the example, so to differ costs little.
+    """
+    if len(times) < 2 or not len(gaps):
+        return 0.0
+    wanted = torch.cat([gaps[:8], gaps[:8] + gaps.roll(1)[:8]])
+    width = (precision / wanted).clamp(min=0.015)
+    ratios = (torch.exp(-(times.diff()[:, None] / wanted).log().abs() / width) / (2 * width)).amax(1)
+    return float(functional.softplus((0.5 * ratios + 0.3).log().sum()).clamp(max=MOST_FOR_THE_BEAT)) - math.log(2)
 
 
 def regularity(times: Tensor, precision: float) -> float:

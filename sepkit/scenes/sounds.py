@@ -166,12 +166,13 @@ def drawn_scene(
     steady: bool = True,
     count: int = 60,
     far: bool = False,
+    period_s: float | None = None,
 ) -> Scene:
     """Up to `count` pulses of one of `SOUNDS`, each `level_db` above the background; one more is the example."""
     draw, seconds = Draw(seed, rate, background), len(background) / rate
     example, *pulses = SOUNDS[sound](draw, count + 1)
     lasts = len(example) / rate
-    gap = draw.scale(max(0.05, 1.3 * lasts), max(1.3, 1.5 * lasts))
+    gap = period_s or draw.scale(max(0.05, 1.3 * lasts), max(1.3, 1.5 * lasts))
     gaps = (
         gap * (1 + draw.scale(0.001, 0.05) * draw.normal(count)) if steady else lasts + 0.25 + draw.normal(count).abs()
     )

@@ -29,6 +29,8 @@ from sepkit.pulses.templates import Templates
 CLEAR = 50.0
 """Evidence that speech, music and ambience almost never give to a template that is not in them."""
 LEAST_Z = 3.2
+WRONG_GAIN = -3.0
+"""Log odds of a gain that is not the source's usual."""
 MOST_SKIPPED = 4
 
 
@@ -167,6 +169,8 @@ class Detector:
             usual = usual.minimum(self.gains.usual[pulses.kind].square() / pulses.gain_variance / 2).clamp(min=4)
         as_pulse = -(evidence.clamp(min=4) * 1.6 * (1 + 4 * (evidence / usual).log().square())).log()
         support = as_pulse - chance_rate(evidence) + gain_odds[alone] + math.log(self.sensitivity)
+        if self.rhythm.period:  # a source that has moved keeps its beat, and a stray of the wrong size has none
+            support = support.where(gain_odds[alone] > WRONG_GAIN, support.clamp(max=math.log(self.sensitivity) + 0.5))
         odds = self.rhythm.log_odds(pulses.time / self.templates.rate, support)
         return replace(pulses, confidence=odds.sigmoid())[odds > 0]
 

@@ -25,10 +25,14 @@ HEAD = 24
 
 @dataclass(frozen=True)
 class Seed:
-    """(n_kinds, n_levels, n_bands, size) patterns to start from, and the frames of the example that they came from."""
+    """(n_kinds, n_levels, n_bands, size) patterns to start from, and the frames of the example that they came from.
+
+    `gaps` are the seconds between the example's own pulses, if it has several.
+    """
 
     patterns: Tensor
     marks: Tensor
+    gaps: Tensor
 
 
 def seeds_in(audio: Tensor, heard: Spectrogram, *, marked: bool) -> list[Seed]:
@@ -46,9 +50,8 @@ def seeds_in(audio: Tensor, heard: Spectrogram, *, marked: bool) -> list[Seed]:
     def seed(kinds: list[Tensor], frames: int) -> Seed:
         size = max(SHORTEST, BEFORE + frames)
         cuts = functional.pad(levels, (BEFORE, size)).unfold(-1, size, 1)
-        return Seed(
-            torch.stack([cuts[:, :, x[:32]].median(2).values for x in kinds]), torch.cat(kinds).sort().values - PAD
-        )
+        marks = torch.cat(kinds).sort().values - PAD
+        return Seed(torch.stack([cuts[:, :, x[:32]].median(2).values for x in kinds]), marks, marks.diff() / per_s)
 
     kinds = _kinds(own, (ratios * heard.floor).sum(0))
     marks = torch.cat(kinds).sort().values

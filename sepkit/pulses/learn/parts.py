@@ -11,7 +11,7 @@ from sepkit.pulses.examples.patterns import seeds_in
 from sepkit.pulses.fits import Fits
 from sepkit.pulses.learn import coherent
 from sepkit.pulses.learn.presence import PRESENT, Presence
-from sepkit.pulses.learn.search import Looks, PatternLook, Sample, Search, is_click
+from sepkit.pulses.learn.search import CLICK_S, SURE, Looks, PatternLook, Sample, Search, is_click
 from sepkit.pulses.remove.steady import Lines
 from sepkit.pulses.remove.variances import EXAMPLE_LEAD_S
 from sepkit.pulses.source import Part, PatternPart, WaveformPart
@@ -36,17 +36,20 @@ def _pattern_part(search: Search, sample: Sample, look: PatternLook) -> PatternP
         level / pulses.gain[best, None, None]
     )
     return replace(
-        part, templates=replace(part.templates, waves=waves), dry=_dry(search, names), examples=_shown(search, sample)
+        part,
+        templates=replace(part.templates, waves=waves),
+        dry=_dry(search, names),
+        examples=_shown(search, sample, part.lasts),
     )
 
 
-def _shown(search: Search, sample: Sample) -> Tensor | None:
-    """(n, length) pulses from an example of one kind that was recorded apart."""
+def _shown(search: Search, sample: Sample, lasts: int) -> Tensor | None:
+    """(n, length) pulses from an example of one kind that was recorded apart, if each `lasts` so many samples."""
     if len(search.examples) != 1 or (example := search.examples[0]).start_s is not None:
         return None
     audio, level = coherent.normalised(sample.audio)
-    heard = Spectrogram.of(audio, sample.rate)
-    marks = max((x.marks for x in seeds_in(example.audio / level, heard, marked=False)), key=len)[:16] * heard.hop
+    heard, pick = Spectrogram.of(audio, sample.rate), max if len(example.audio) > 2 * lasts else min
+    marks = pick((x.marks for x in seeds_in(example.audio / level, heard, marked=False)), key=len)[:16] * heard.hop
     gap = int(marks.diff().median()) if len(marks) > 1 else len(example.audio)
     lead = round(EXAMPLE_LEAD_S * sample.rate)
     return cut_at(
@@ -107,17 +110,31 @@ def _is_beating(sample: Sample, presence: Presence) -> bool:
     return presence.measures["contrast"] < 0 and Lines.of(sample.audio, sample.rate) is not None
 
 
+def _vouched(looks: Looks) -> float:
+    """The best pattern's log odds, which gain if a few of its pulses match the example's very waveform."""
+    presence, guess, *_ = looks.patterns[0]
+    for exact, look, _ in looks.waveforms[:1]:
+        near = (look.pulses.time[:, None] - guess.pulses.time).abs() < 2 * CLICK_S * looks.sample.rate
+        if exact.by == "waveform" and len(look.pulses) < len(guess.pulses) / 2 and near.any(1).all():
+            return presence.log_odds + min(max(0.0, exact.log_odds), SURE / 2)
+    return presence.log_odds
+
+
 def learned_part(search: Search, looks: Looks) -> tuple[Part | None, Presence]:
     sample, exact, pattern = looks.sample, None, None
-    if looks.patterns and looks.patterns[0][0].log_odds > PRESENT and not _is_beating(sample, looks.patterns[0][0]):
+    if looks.patterns and _vouched(looks) > PRESENT and not _is_beating(sample, looks.patterns[0][0]):
         pattern = _pattern_part(search, sample, looks.patterns[0])
     if looks.waveforms and looks.waveforms[0][0].log_odds > PRESENT:
         _, look, channel = looks.waveforms[0]
         cluster = not search.readings or any(len(x.pulses) > 1 for x in search.readings)
         exact = coherent.learn_waveforms(sample.audio, look, channel, cluster=cluster)
         exact = replace(
-            exact, dry=_dry(search, exact.templates.names), examples=_shown(search, sample), variation=search.by_pattern
+            exact,
+            dry=_dry(search, exact.templates.names),
+            examples=_shown(search, sample, exact.lasts),
+            variation=search.by_pattern,
         )
-    if exact and (not pattern or _repeats_exactly(exact, pattern, sample.audio)):
+    surer = exact and exact.dry and pattern and looks.best is looks.waveforms[0][0]
+    if exact and (not pattern or surer or _repeats_exactly(exact, pattern, sample.audio)):
         return exact, looks.waveforms[0][0]
     return pattern, looks.patterns[0][0] if pattern else looks.best

@@ -17,7 +17,7 @@ from sepkit.pulses.spectrogram import BEFORE, Spectrogram, score_of
 
 LONGEST_S = 2.2
 SHORTEST = BEFORE + 8
-SEED_SIZES, N_SEEDS = (20, 56), 3
+SHORT_SEED, LONG_SEED, N_SEEDS = 20, 56, 3
 MOST_AVERAGED = 96
 FEWEST = 4
 """Pulses needed before what they share can be told from what one of them holds."""
@@ -47,12 +47,25 @@ def onsets(heard: Spectrogram, radius: int = 5) -> Tensor:
     return place[strength[place].argsort(descending=True)]
 
 
-def recurring(heard: Spectrogram, size: int, count: int, apart: int = 0) -> tuple[Tensor, Tensor]:
-    """Up to `count` unlike patterns of this size, each the median of a few starts that are alike; and how alike."""
+def recurring(heard: Spectrogram) -> list[Tensor]:
+    """A few unlike patterns, short and long, each the median of some starts that are alike.
+
+    A tone fills too few bands to make two starts alike under a voice, so the long ones are sought on ridges too.
+    """
+    ridges = (heard.levels - functional.avg_pool1d(heard.levels.T, 9, 1, 4, count_include_pad=False).T).clamp(min=0)
+    tonal = replace(heard, levels=ridges.square() / 4)
+    return [
+        heard.patches(starts, size).median(0).values
+        for view, size, count in ((heard, SHORT_SEED, N_SEEDS), (heard, LONG_SEED, N_SEEDS - 1), (tonal, LONG_SEED, 2))
+        for starts in _alike(view, size, count)
+    ]
+
+
+def _alike(heard: Spectrogram, size: int, count: int) -> Tensor:
+    """The frames of `count` unlike groups of starts."""
     starts = onsets(heard)[:400]
-    patches = heard.patches(starts, size)
-    shapes = unit(heard.features(patches)[0].flatten(1))
-    similarity = shapes @ shapes.T * ((starts[:, None] - starts).abs() > max(apart, size - BEFORE))
+    shapes = unit(heard.features(heard.patches(starts, size))[0].flatten(1))
+    similarity = shapes @ shapes.T * ((starts[:, None] - starts).abs() > size - BEFORE)
     likeness, members = similarity.topk(min(FEWEST, len(starts)))
     merit, chosen = likeness.mean(1), []
     left = merit.clone()
@@ -60,7 +73,7 @@ def recurring(heard: Spectrogram, size: int, count: int, apart: int = 0) -> tupl
         chosen.append(best := left.argmax()[None])
         left = left.masked_fill(similarity[best][0] > 0.6 * merit[best], -1).index_fill(0, best, -1)
     best = torch.cat(chosen)
-    return patches[torch.cat([best[:, None], members[best]], 1)].median(1).values, merit[best]
+    return starts[torch.cat([best[:, None], members[best]], 1)]
 
 
 def near(count: int, frames: Tensor, radius: int) -> Tensor:
@@ -77,13 +90,13 @@ def _split(top: Tensor) -> int:
 
 
 def _settled(
-    heard: Spectrogram, detector: PatternDetector, scores: Tensor, marked: Tensor, most: int
+    heard: Spectrogram, detector: PatternDetector, scores: Tensor, marked: Tensor, most: int, least: int = 1
 ) -> tuple[PatternDetector, Fits]:
     """From the `most` best peaks or fewer, learn the scores, gains and rhythm, in turn with accepting pulses."""
     seconds, (score, kind) = heard.levels.shape[1] * heard.hop / heard.rate, scores.max(0)
     place = strongest(score, detector.radius(heard))
     top = functional.pad(score[place[~marked[place]]], (0, 2), value=1e-3).sort(descending=True).values
-    count = min(most, _split(top))
+    count = min(most, len(top), max(least, _split(top)))
     found = replace(
         Fits.at(place * heard.hop, kind[place], detector.gains(heard, place, kind[place])), evidence=score[place]
     )
@@ -117,7 +130,8 @@ def first_guesses(heard: Spectrogram, patterns: Tensor, marks: Tensor, sensitivi
     """Look for (n_kinds, n_levels, n_bands, size) patterns, each at whichever of its levels matches best.
 
     One guess starts from all that stands out. If that is much, another starts from only the best few, since the
-    background may have many sounds of its own that are nearly like the source.
+    background may have many sounds of its own that are nearly like the source. If it is little, another starts from
+    many peaks, since in an echo only a burst's first pulse stands out.
     """
     matches = heard.match(patterns.flatten(0, 1)).unflatten(1, patterns.shape[:2])
     marked, kinds = near(matches.shape[-1], marks, 6), indices(len(patterns), patterns)
@@ -128,14 +142,18 @@ def first_guesses(heard: Spectrogram, patterns: Tensor, marks: Tensor, sensitivi
     blank = PatternDetector(
         patterns, heard.whitener, heard.floor, lasts, Scores(1, 1, 0, 1, 1), sensitivity=sensitivity
     )
-    guesses: list[Guess] = []
-    for most in (matches.shape[-1], FEWEST + 1):
-        if not guesses or (len(guesses[0].pulses) > most + 1 and guesses[0].detector.rhythm.steadiness < 0.8):
-            detector, pulses = _settled(heard, blank, score_of(matches), marked, most)
-            place = onset_frames(heard, pulses).clamp(0, len(marked) - 1)
-            likeness = matches[:, pulses.kind, place]
-            guesses.append(Guess(detector, pulses, likeness, 0 * likeness, marked[place]))
-    return guesses
+
+    def guess(most: int, least: int = 1) -> Guess:
+        detector, pulses = _settled(heard, blank, score_of(matches), marked, most, least)
+        place = onset_frames(heard, pulses).clamp(0, len(marked) - 1)
+        likeness = matches[:, pulses.kind, place]
+        return Guess(detector, pulses, likeness, 0 * likeness, marked[place])
+
+    first = guess(matches.shape[-1])
+    if len(first.pulses) < FEWEST:
+        return [first, *(x for x in [guess(MOST_AVERAGED, MOST_AVERAGED)] if x.detector.rhythm.period)]
+    unsteady = len(first.pulses) > FEWEST + 2 and first.detector.rhythm.steadiness < 0.8
+    return [first, guess(FEWEST + 1)] if unsteady else [first]
 
 
 def adapted(heard: Spectrogram, guess: Guess, marks: Tensor) -> Guess:

@@ -15,7 +15,7 @@ from sepkit.pulses.fits import Fits
 from sepkit.pulses.learn.patterns import Guess
 from sepkit.pulses.learn.waveforms import FAINT
 from sepkit.pulses.learn.weights import WEIGHTS
-from sepkit.pulses.rhythm import regularity
+from sepkit.pulses.rhythm import regularity, same_beat
 from sepkit.pulses.spectrogram import BEFORE, Spectrogram
 
 PRESENT = 1.0
@@ -26,12 +26,16 @@ FEWEST_UNAIDED = 5
 
 @dataclass(frozen=True)
 class Presence:
-    """`by` is "waveform" or "pattern", followed by ", unaided" if there was no example."""
+    """`by` is "waveform" or "pattern", followed by ", unaided" if there was no example.
+
+    `beat` is the log odds that keeping the example's own rhythm adds.
+    """
 
     by: str
     measures: dict[str, float]
     sensitivity: float = 1.0
     tries: float = 1.0
+    beat: float = 0.0
 
     @property
     def log_odds(self) -> float:
@@ -41,6 +45,7 @@ class Presence:
         return (
             weights["constant"]
             + sum(weights[name] * x for name, x in self.measures.items())
+            + self.beat
             + math.log(self.sensitivity / self.tries)
         )
 
@@ -69,7 +74,7 @@ def by_waveform(pulses: Fits, marked: Tensor, rate: int, sensitivity: float, *, 
     return Presence(by, measures | _of_train(pulses, rate, 0.0002), sensitivity)
 
 
-def by_pattern(guess: Guess, heard: Spectrogram, *, aided: bool) -> Presence:
+def by_pattern(guess: Guess, heard: Spectrogram, gaps: Tensor, *, aided: bool) -> Presence:
     by, own, detector = "pattern" + ", unaided" * (not aided), ~guess.marked, guess.detector
     if own.sum() < (1 if aided else FEWEST_UNAIDED) or not (aided or detector.learned is not None):
         return Presence(by, {})
@@ -85,9 +90,14 @@ def by_pattern(guess: Guess, heard: Spectrogram, *, aided: bool) -> Presence:
         "separation": math.log1p(max(0.0, (scores.usual - scores.chance) / scores.tail)),
         "scatter": math.log(scores.spread / scores.usual),
         "contrast": math.log(0.2 + float(contrast.flatten().topk(8).values.mean())),
-        "loudness": float(loudness.clamp(1e-4, 3).log()),
+        "loudness": float(loudness.clamp(1e-4, 30).log()),
     }
+    if aided:
+        # An echo blurs a sound's shape in time, but leaves its colour.
+        colours = torch.stack([detector.patterns.amax((0, 2)), usual[:, BEFORE:].expm1().mean(1).log1p()])
+        measures["colour"] = float(colours.corrcoef()[0, 1].nan_to_num(0).clamp(-0.98, 0.98).atanh())
     if detector.learned is None:
         by, measures = "pattern, few pulses", {name: x for name, x in measures.items() if "agreement" not in name}
         measures["least_likeness"] = float(guess.likeness[:, own].mean(0).min().clamp(0.02, 1.2).log())
-    return Presence(by, measures | _of_train(guess.pulses, heard.rate, 0.001), detector.sensitivity)
+    beat = same_beat(guess.pulses.time[own] / heard.rate, gaps, heard.hop / heard.rate)
+    return Presence(by, measures | _of_train(guess.pulses, heard.rate, 0.001), detector.sensitivity, beat=beat)

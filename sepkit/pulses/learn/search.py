@@ -126,7 +126,7 @@ class Search:
                     guess = patterns.adapted(heard, first, seed.marks)
                     looks.append(
                         PatternLook(
-                            by_pattern(guess, heard, aided=aided),
+                            by_pattern(guess, heard, seed.gaps, aided=aided),
                             guess,
                             seed,
                             names * (len(seed.patterns) // len(names)),
@@ -140,13 +140,7 @@ class Search:
                 for x in seeds_in(example.audio / level, heard, marked=example.start_s is not None)
             ]
             for example in self.examples
-        ] or [
-            [
-                Seed(x[None, None], indices(0, x))
-                for size in patterns.SEED_SIZES
-                for x in patterns.recurring(heard, size, patterns.N_SEEDS)[0]
-            ]
-        ]
+        ] or [[Seed(x[None, None], indices(0, x), x.new_zeros(0)) for x in patterns.recurring(heard)]]
         names = tuple(x.name for x in self.examples) or ("pulse",)
         if len(seeds) > 1:
             best = [tried(own, ("",))[0].seed if len(own) > 1 else own[0] for own in seeds]
@@ -155,10 +149,10 @@ class Search:
                 [functional.pad(x.patterns, (0, size - x.patterns.shape[-1])).expand(-1, count, -1, -1) for x in best]
             )
             names = tuple(name for name, x in zip(names, best, strict=True) for _ in x.patterns)
-            seeds = [[Seed(joint, torch.cat([x.marks for x in best]))]]
+            seeds = [[Seed(joint, torch.cat([x.marks for x in best]), torch.cat([x.gaps for x in best]))]]
         looks = tried(seeds[0], names)
         again = patterns.adapted(heard, looks[0].guess, looks[0].seed.marks)
-        looks.append(looks[0]._replace(presence=by_pattern(again, heard, aided=aided), guess=again))
+        looks.append(looks[0]._replace(presence=by_pattern(again, heard, looks[0].seed.gaps, aided=aided), guess=again))
         return sorted(looks, key=lambda look: look.presence.log_odds)[::-1]
 
     def look(self, sample: Sample, *, thorough: bool) -> Looks:

@@ -14,6 +14,7 @@ from torch.nn import functional
 
 from sepkit.dsp.framing import Frames, blur, fast_size
 from sepkit.dsp.tensors import indices, power, ramp, tiny
+from sepkit.pulses.detect.neighbours import with_neighbours_kinds
 from sepkit.pulses.fits import Fits
 from sepkit.pulses.remove.train import Train, Weights, cosines
 
@@ -29,19 +30,29 @@ MOST_OVERLAP = 40
 """Pulses that may sound in one's echo."""
 GAIN_STEP = 0.3
 """About how far a gain may move in one round, which holds those of pulses that the responses hardly explain."""
+SETTLED = 0.02
+"""The share of pulses that may change kind in a round, without more rounds being added."""
+DIRECT = 0.6
+"""Of a response's largest peak, which its direct sound reaches."""
+LOST = 0.35
+"""Of the usual gain, below which a pulse is looked for nearby."""
 KIND_OPTIMISM = 4.0
 """Nats that the weights overstate a kind's lead by, per nat: they were learned with the present kind taken out."""
 
 
 @dataclass(frozen=True)
 class Shared:
-    """(n_pulses, size) sounds and their starts; the pulses refitted; and the expected error's energy in each frame."""
+    """(n_pulses, size) sounds and their starts; the pulses refitted; and the expected error's energy in each frame.
+
+    `arrival` is the samples from a pulse's time to its response's first strong peak.
+    """
 
     sounds: Tensor
     starts: Tensor
     pulses: Fits
     error: Tensor
     hop: int
+    arrival: Tensor
 
 
 def _agreement(evidence: Tensor, certainty: Tensor, alike: Tensor) -> Tensor:
@@ -83,7 +94,7 @@ def _solve(
 
 
 def _retuned(
-    train: Train, weights: Weights, grid: Frames, residual: Tensor, responses: Tensor, *, relabel: bool
+    train: Train, weights: Weights, grid: Frames, residual: Tensor, responses: Tensor, *, relabel: bool, astray: bool
 ) -> Fits:
     """A step in each pulse's gain and time, and the choice of its kind, with the other pulses' echoes taken out."""
     pulses, own, heard = train.pulses, train.each(responses), train.heard(weights(residual)) * (2 / train.size)
@@ -113,6 +124,14 @@ def _retuned(
         gain=(pulses.gain + 0.8 * change).maximum(0.3 * pulses.gain),
         time=pulses.time + 0.8 * move.clamp(-limit, limit),
     )
+    lost = torch.zeros_like(norm, dtype=torch.bool)
+    if astray:  # a pulse whose gain has collapsed may have been timed at a reflection
+        reach, usual = min(grid.size * 3 // 4, train.size // 2), pulses.gain.median()
+        matches = torch.fft.irfft(match, train.size).roll(reach, 1)[:, : 2 * reach] * (train.size / 2)
+        gain, lag = (matches / norm[:, None]).max(1)
+        lost = (moved.gain < LOST * usual) & (gain > LOST * usual) & (gain * norm.sqrt() > 5)
+        time = (pulses.time + lag - reach).where(lost, moved.time)
+        moved = replace(moved, time=time, gain=usual.where(lost, moved.gain))
     if not relabel:
         return moved
     scores, gains = [], []
@@ -123,12 +142,24 @@ def _retuned(
         gains.append((pull / size).maximum(0.05 * pulses.gain))
         scores.append(gains[-1] * (pull - gains[-1] * size / 2))
     top, best = torch.stack(scores, 1).topk(2)
-    gain = torch.stack(gains, 1).gather(1, best)[:, 0].where(best[:, 0] != pulses.kind, moved.gain)
-    return replace(moved, kind=best[:, 0], rival=best[:, 1], margin=(top[:, 0] - top[:, 1]) / KIND_OPTIMISM, gain=gain)
+    best = best.where(~lost[:, None], pulses.kind[:, None])
+    gain, rival_gain = torch.stack(gains, 1).gather(1, best).where(best != pulses.kind[:, None], moved.gain[:, None]).T
+    margin = (top[:, 0] - top[:, 1]) / KIND_OPTIMISM
+    moved = replace(moved, kind=best[:, 0], gain=gain, margin=margin, rival_time=moved.time)
+    return replace(moved, rival=best[:, 1], rival_gain=rival_gain)
 
 
 def shared_sounds(
-    audio: Tensor, rate: int, pulses: Fits, burst: Tensor, dry: Tensor | None, before: int, lasts: int, *, relabel: bool
+    audio: Tensor,
+    rate: int,
+    pulses: Fits,
+    burst: Tensor,
+    dry: Tensor | None,
+    before: int,
+    lasts: int,
+    *,
+    relabel: bool,
+    astray: bool,
 ) -> Shared | None:
     """Fit the responses in 1-D audio of about unit level; None if the pulses share nothing.
 
@@ -140,15 +171,16 @@ def shared_sounds(
         dry: (n_kinds, n) excitations, which then share one room. Without them each kind has its own response.
         before, lasts: Samples ahead of the onset at which a response starts, and after it that the sound is strong.
         relabel: Whether to choose each pulse's kind again, which takes `dry`.
+        astray: Whether some times may be several milliseconds off.
     """
-    frames = Frames.lasting(FRAME_S, rate)
+    frames, relabel, left = Frames.lasting(FRAME_S, rate), relabel and dry is not None, ROUNDS
     grid, (basis, alike) = Frames(frames.size, 2), cosines(pulses.kind * (dry is None), burst, audio)
     excitations = audio.new_ones(int(pulses.kind.max()) + 1, 1) if dry is None else dry
     colours, chance = blur(power(torch.fft.rfft(excitations, grid.size))), _chance(basis)
     longest = before + lasts + round(min(LONGEST_ECHO_S * rate, MOST_OVERLAP * float(pulses.time.diff().median())))
     span, floor = min(longest, before + lasts + round(FIRST_ECHO_S * rate)), 1e-8 * audio.square().mean() + tiny(audio)
     residual, responses, doubt, part = audio, audio.new_zeros(basis.shape[1], 1), audio.new_zeros(1, 1), None
-    for count in range(ROUNDS):
+    for count in range(2 * ROUNDS):
         span = fast_size(span + excitations.shape[1] + 2) - excitations.shape[1] - 2
         train, weights = (
             Train(pulses, excitations, basis, before, span, len(audio)),
@@ -179,17 +211,22 @@ def shared_sounds(
         doubt = weights.spread(
             train, torch.tensordot(basis.square(), variance / (1 + variance * certainty), 1).mul_(drive)
         )
-        if count < ROUNDS - 1:
-            pulses = _retuned(
-                part, weights, grid, audio - part.render(found), found, relabel=relabel and dry is not None
-            )
+        if left := min(left - 1, 2 * ROUNDS - 1 - count):
+            pulses = _retuned(part, weights, grid, audio - part.render(found), found, relabel=relabel, astray=astray)
+            if relabel and (pulses.kind != part.pulses.kind).float().mean() > SETTLED:
+                left = max(left, ROUNDS // 2)
+            elif relabel:  # while the kinds are still guesses, the commoner would swallow the other
+                pulses = with_neighbours_kinds(pulses, len(excitations))
             part = replace(part, pulses=pulses)
         residual, so_far = audio - part.render(found), worth.log1p().sum((0, 2)).cumsum(0)
         span = min(longest, before + round(1.4 * grid.hop * (int((so_far < 0.97 * so_far[-1]).sum()) + 2)))
+        if not left:
+            break
     if part is None:
         return None
     error = doubt.minimum(blur(blur(power(frames.stft(residual)), 2), 4, -2)).mean(1) * frames.hop
-    return Shared(part.sounds(found), part.starts, pulses, error, frames.hop)
+    arrival = (found[0].abs() > DIRECT * found[0].abs().max()).int().argmax() - before
+    return Shared(part.sounds(found), part.starts, pulses, error, frames.hop, arrival)
 
 
 def left_over(residual: Tensor, sound: Tensor, rate: int, pulses: Fits) -> float:

@@ -1,5 +1,6 @@
 """The sound of given pulses: their templates if those suffice, or else what neighbours share and what is new."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -13,6 +14,7 @@ from sepkit.pulses.clipping import bridged, clipped
 from sepkit.pulses.fits import Fits
 from sepkit.pulses.remove.alignment import aligned
 from sepkit.pulses.remove.responses import LONGEST_ECHO_S, left_over, shared_sounds
+from sepkit.pulses.remove.revision import borne_out, by_direct_sound, on_every_beat
 from sepkit.pulses.remove.steady import Drone
 from sepkit.pulses.remove.variances import unshared_sound
 from sepkit.pulses.source import Part, PatternPart, Source, WaveformPart
@@ -36,7 +38,8 @@ def remove_pulses(source: Source, audio: Tensor, pulses: Fits, *, relabel: bool 
     """What to subtract from (n_channels, length) audio to be rid of these pulses and of any steady sound.
 
     Returns:
-        That sound, and the pulses with refitted times, their energy and its error; with `relabel`, their kinds too.
+        That sound, and the pulses with refitted times, their energy and its error; with `relabel`, their kinds too, and
+        with the beats that were missed, less the pulses that prove false.
     """
     sound, refitted = torch.zeros_like(audio), [pulses[:0]]
     for part, own, first in source.shares(pulses):
@@ -49,7 +52,7 @@ def remove_pulses(source: Source, audio: Tensor, pulses: Fits, *, relabel: bool 
     return sound, Fits.joined(refitted).in_order()
 
 
-def _sound_of(part: Part, audio: Tensor, pulses: Fits, relabel: bool) -> tuple[Tensor, Fits]:
+def _sound_of(part: Part, audio: Tensor, pulses: Fits, revise: bool) -> tuple[Tensor, Fits]:
     rate, channels = part.templates.rate, part.templates.waves.norm(dim=(0, 2)).argsort(descending=True).tolist()
     if isinstance(part, WaveformPart):
         sound = rendered(part, audio, pulses)
@@ -60,26 +63,24 @@ def _sound_of(part: Part, audio: Tensor, pulses: Fits, relabel: bool) -> tuple[T
         ):
             return sound, _with_errors(part, pulses)
     sound, refitted = torch.zeros_like(audio), []
-    for own, count in _groups(pulses, part):
+    for own, until in _groups(pulses, part):
         start = max(0, int(own.time[0]) - rate)
         stop = min(audio.shape[-1], int(own.time[-1]) + part.lasts + round(LONGEST_ECHO_S * rate))
         own = replace(own, time=own.time - start)
         for channel in channels:
             heard, leading = audio[channel, start:stop] - sound[channel, start:stop], channel == channels[0]
             if (level := heard.std()) > 0:
-                found, fitted = _fitted(
-                    part, (heard - heard.mean()) / level, own, count, leading=leading, relabel=relabel
-                )
+                heard = (heard - heard.mean()) / level
+                found, fitted = _fitted(part, heard, own, until - start, leading=leading, revise=revise and leading)
                 sound[channel, start:stop] += level * found
-                own = (
-                    replace(fitted, energy=fitted.energy * level**2, error=fitted.error * level**2) if leading else own
-                )
-        refitted.append(replace(own, time=own.time + start)[:count])
+                if leading:
+                    own = replace(fitted, energy=fitted.energy * level**2, error=fitted.error * level**2)
+        refitted.append(replace(own, time=own.time + start)[own.time < until - start])
     return sound, Fits.joined(refitted)
 
 
-def _groups(pulses: Fits, part: Part) -> Iterator[tuple[Fits, int]]:
-    """Runs of pulses, each followed by those that sound in its echo; and how many are the run's own."""
+def _groups(pulses: Fits, part: Part) -> Iterator[tuple[Fits, float]]:
+    """Runs of pulses, each followed by those that sound in its echo; and the time at which the run's own end."""
     rate = part.templates.rate
     breaks = (pulses.time.diff() > max(APART_S, 5 * part.period) * rate).nonzero()[:, 0] + 1
     # A few lone pulses have only each other to be compared with.
@@ -87,36 +88,46 @@ def _groups(pulses: Fits, part: Part) -> Iterator[tuple[Fits, int]]:
     for rows in (x for run in runs for x in run.tensor_split(-(-len(run) // MOST_TOGETHER))):
         first, stop = int(rows[0]), int(rows[-1]) + 1
         later = int((pulses.time[stop : stop + MOST_TOGETHER // 4] < pulses.time[stop - 1] + rate).sum())
-        yield pulses[first : stop + later], len(rows)
+        yield pulses[first : stop + later], float(pulses.time[stop - 1 : stop + 1].mean()) if later else math.inf
 
 
 def _fitted(
-    part: Part, audio: Tensor, pulses: Fits, count: int, *, leading: bool, relabel: bool
+    part: Part, audio: Tensor, pulses: Fits, until: float, *, leading: bool, revise: bool
 ) -> tuple[Tensor, Fits]:
-    """The sound of the first `count` pulses in one channel. The `leading` channel settles the times and kinds."""
-    rate, error = part.templates.rate, torch.zeros_like(pulses.gain)
+    """The sound, in one channel, of the pulses before `until`. The `leading` channel settles their times."""
+    rate, errors, by_pattern = part.templates.rate, [], isinstance(part, PatternPart)
     sound = others = torch.zeros_like(audio)
     if len(pulses) > 2:
-        pulses = aligned(audio, rate, pulses, part.lasts) if isinstance(part, PatternPart) and leading else pulses
-        before = round(BEFORE_S * rate) if isinstance(part, PatternPart) else 3 * part.templates.lead
-        burst, dry = burst_numbers(pulses.time / rate, part.period), part.dry.waves[:, 0] if part.dry else None
-        start = replace(pulses, gain=pulses.gain / pulses.gain.median())
-        if shared := shared_sounds(audio, rate, start, burst, dry, before, part.lasts, relabel=relabel and leading):
-            own, later = slice(count), slice(count, None)
-            sound, others = (place_at(shared.sounds[rows], shared.starts[rows], len(audio)) for rows in (own, later))
-            pulses = _refitted(pulses, shared.pulses, relabelled=relabel and dry is not None)
-            error = _by_pulse(pulses, shared.error, shared.hop)
-    fresh, errors, hop = unshared_sound(audio - sound - others, rate, pulses[:count], part.lasts, part.examples)
+        pulses = start = aligned(audio, rate, pulses, part.lasts) if by_pattern and leading else pulses
+        before = round(BEFORE_S * rate) if by_pattern else 3 * part.templates.lead
+        dry = part.dry.waves[:, 0] if part.dry else None
+        if part.dry and revise:
+            start = on_every_beat(by_direct_sound(part.dry, audio, pulses))
+        start, burst = (
+            replace(start, gain=start.gain / start.gain.median()),
+            burst_numbers(start.time / rate, part.period),
+        )
+        if shared := shared_sounds(
+            audio, rate, start, burst, dry, before, part.lasts, relabel=revise, astray=by_pattern and leading
+        ):
+            fitted, errors = shared.pulses, [(shared.error, shared.hop)]
+            own = fitted.time < until
+            sound, others = (place_at(shared.sounds[rows], shared.starts[rows], len(audio)) for rows in (own, ~own))
+            time = fitted.time + (shared.arrival + part.templates.lead) * bool(by_pattern and part.dry and leading)
+            pulses = _revised(pulses, replace(fitted, time=time)) if part.dry and revise else replace(pulses, time=time)
+    fresh, filtered, hop = unshared_sound(
+        audio - sound - others, rate, pulses[pulses.time < until], part.lasts, part.examples
+    )
     sound = sound + fresh
-    energy = _by_pulse(pulses, sound.square(), 1)
-    return sound, replace(pulses, energy=energy, error=error + _by_pulse(pulses, errors, hop))
+    error = torch.stack([_by_pulse(pulses, *x) for x in (*errors, (filtered, hop))]).sum(0)
+    return sound, replace(pulses, energy=_by_pulse(pulses, sound.square(), 1), error=error)
 
 
-def _refitted(pulses: Fits, fitted: Fits, *, relabelled: bool) -> Fits:
-    if not relabelled:
-        return replace(pulses, time=fitted.time)
-    sure = (pulses.confidence / pulses.margin.sigmoid()).clamp(max=1) * fitted.margin.sigmoid()
-    return replace(fitted, gain=fitted.gain * (pulses.gain / fitted.gain).median(), confidence=sure)
+def _revised(pulses: Fits, fitted: Fits) -> Fits:
+    """The refitted pulses that stand, with gains on the scale of the first ones'."""
+    fitted = fitted[borne_out(fitted)].in_order()
+    gain = fitted.gain * (pulses.gain.median() / fitted.gain.median())
+    return replace(fitted, gain=gain, confidence=fitted.confidence * fitted.margin.sigmoid())
 
 
 def _by_pulse(pulses: Fits, energies: Tensor, hop: int) -> Tensor:

@@ -1,0 +1,63 @@
+"""Revise a list of pulses while their room is fitted: their kinds, the beats that were missed, and the false ones.
+
+Each doubt is put into the fit as a starting gain, and the gain that comes out settles it.
+"""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from sepkit.dsp.tensors import ramp, tiny
+from sepkit.pulses.detect.matched import Detector
+from sepkit.pulses.detect.neighbours import FEWEST, neighbour_lags
+from sepkit.pulses.fits import Fits
+from sepkit.pulses.templates import Templates
+
+ON_BEAT = 0.03
+"""Of the period, by which a pulse may miss its beat."""
+STEADY = 0.7
+"""The share of intervals that are one period in a train whose other beats are looked at again."""
+MOST_SKIPPED = 8
+MISSED, STRAY = 0.8, 0.5
+"""The most confidence of a pulse that only the rhythm called for, and of one that is off the beat."""
+LEAST_GAIN, LEAST_STRAY_GAIN = 0.15, 0.5
+"""Of its kind's usual gain, that a refitted pulse must have."""
+
+
+def _usual_gains(pulses: Fits) -> Tensor:
+    return pulses.gain.abs().where(pulses.kind[:, None] == pulses.kind, torch.nan).nanmedian(1).values
+
+
+def by_direct_sound(dry: Templates, audio: Tensor, pulses: Fits) -> Fits:
+    """Kinds to start from. Templates that have adapted to a room tell places in it apart, more than kinds."""
+    found = Detector(dry).refit(audio[None], None, pulses)
+    real = (pulses.confidence / pulses.margin.sigmoid()).clamp(max=1)
+    gain = _usual_gains(found) * (2 * pulses.gain / _usual_gains(pulses)).clamp(0.05, 1) + tiny(audio)
+    return replace(pulses, kind=found.kind, gain=gain, confidence=real, margin=torch.full_like(gain, torch.inf))
+
+
+def on_every_beat(pulses: Fits) -> Fits:
+    """A steady train with a pulse on each beat that has none, and those that are off the beat made faint."""
+    period = pulses.time.diff().median()
+    if len(pulses) < 2 * FEWEST or ((pulses.time.diff() / period - 1).abs() < ON_BEAT).float().mean() < STEADY:
+        return pulses
+    beats = neighbour_lags(pulses).abs() / period
+    kept = (((beats - beats.round()).abs() < ON_BEAT) & (beats > 0.5) & (beats < MOST_SKIPPED)).sum(1) > 1
+    own, strays = pulses[kept], pulses[~kept]
+    gaps = own.time.diff(append=own.time[-1:])[:, None]
+    count, steps = (gaps / period).round(), ramp(MOST_SKIPPED, gaps) + 1
+    rows, columns = (
+        ((steps < count) & (count <= MOST_SKIPPED) & ((gaps / period - count).abs() < 2 * ON_BEAT)).nonzero().T
+    )
+    times = (own.time[:, None] + gaps * steps / count)[rows, columns]
+    missed = replace(own[rows + (2 * steps > count)[rows, columns]], time=times, rival_time=times)
+    missed = replace(missed, gain=0.6 * missed.gain, confidence=missed.confidence.clamp(STRAY + 0.1, MISSED))
+    strays = replace(strays, gain=0.3 * strays.gain, confidence=strays.confidence.clamp(max=STRAY))
+    return Fits.joined([own, missed, strays]).in_order()
+
+
+def borne_out(pulses: Fits) -> Tensor:
+    """Which of the refitted pulses are not an echo, or some sound of the background's."""
+    least = torch.where(pulses.confidence > STRAY, LEAST_GAIN, LEAST_STRAY_GAIN)
+    return pulses.gain > least * _usual_gains(pulses)
