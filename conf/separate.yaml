@@ -39,6 +39,7 @@ hydra:
       method        auto, pulse, sbmca, mca_dct, mca_identity, nnsc, svd, rpca, lowrank_sparse,
                     basis_pursuit or wiener; set its options as in method.sensitivity=3
       denoise       true moves broadband noise to residual.wav
+      export        true also writes the background as the kind of file that went in; or name a stem
       reference     a folder of true stems, for scores
       start, end    a range in seconds; track picks a container's audio track
       device        auto, cpu, cuda or cuda:N

@@ -18,10 +18,12 @@ from torch import Tensor
 
 from sepkit import __version__
 from sepkit.batch.corrections import Corrections
+from sepkit.batch.exporting import check_stem, export_stem
 from sepkit.dsp.recording import Recording
 from sepkit.errors import require
 from sepkit.io import results, tables
 from sepkit.io.audio import StemWriter, open_audio
+from sepkit.io.audio.timecode import bext_at
 from sepkit.io.files import sha256
 from sepkit.methods import METHODS
 from sepkit.methods.protocol import Fitted, Given, Separator
@@ -41,6 +43,7 @@ class Job:
         config: The resolved configuration, for the summary.
         identity: Plain values that stand for every setting and example that can change a result.
         used: The SHA-256 of each example and model, by path.
+        export: The stem to write as the kind of file that went in.
     """
 
     method: Separator
@@ -54,6 +57,7 @@ class Job:
     end: float | None = None
     track: int = 0
     overwrite: bool = False
+    export: str | None = None
 
 
 @dataclass(frozen=True)
@@ -108,9 +112,11 @@ def separate_file(job: Job, item: Item, device: torch.device, shrink: int = 1) -
         given = replace(job.given, events=corrections.table) if corrections else job.given
         fitted = fit(job.method, given, whole, start, stop)
         fit_s, notes = time.perf_counter() - began, fitted.notes
+        if job.export and (sources := notes.sources or notes.images):
+            check_stem(job.export, [*sources, *["residual"] * (job.export == "residual")])
         folder = stack.enter_context(results.whole_folder(item.folder))
         scorer = Scorer(truths, whole, start, stop, stack, notes) if truths else None
-        overview, totals = _write_stems(fitted, recording, folder, scorer, shrink)
+        overview, totals = _write_stems(fitted, recording, folder, scorer, shrink, bext_at(item.path, rate, start))
         events = totals.events
         events = events.moved(start / rate) if events is not None else None
         bursts = list(events.bursts()) if events is not None else []
@@ -118,6 +124,9 @@ def separate_file(job: Job, item: Item, device: torch.device, shrink: int = 1) -
             tables.write_events(folder, events, bursts)
         corrected = corrections.keep_in(folder) if corrections else None
         unused = corrections.unused(start / rate, stop / rate, whole.seconds) if corrections else []
+        exported, unlike = (
+            export_stem(job.export, folder, item.path, file, job.track, start) if job.export else (None, [])
+        )
         total_s = time.perf_counter() - began
         summary = {
             "format_version": results.FORMAT_VERSION,
@@ -125,6 +134,7 @@ def separate_file(job: Job, item: Item, device: torch.device, shrink: int = 1) -
             "input_sha256": content,
             "used": job.used,
             "events": corrected,
+            "export": exported,
             "fingerprint": fingerprint,
             "method": next((name for name, kind in METHODS.items() if type(job.method) is kind), "custom"),
             "config": job.config,
@@ -138,11 +148,9 @@ def separate_file(job: Job, item: Item, device: torch.device, shrink: int = 1) -
             "lowered_db": None if events is None else [burst.lowered_db for burst in bursts],
             "details": notes.details,
             "scores": scorer.scores(bss_eval=bool(notes.sources or notes.images)) if scorer else None,
-            "warnings": file.warnings + unused + notes.warnings + totals.warnings,
+            "warnings": file.warnings + unused + notes.warnings + totals.warnings + unlike,
             "gaps": [gap._asdict() for gap in file.gaps],
-            "files": sorted(
-                ["report.html", *(path.name for path in folder.iterdir() if not path.name.startswith("."))]
-            ),
+            "files": sorted(["report.html", *(name for name in results.names_in(folder) if not name.startswith("."))]),
             **_provenance(device, fit_s, total_s),
         }
         write_report(folder / "report.html", summary, overview, notes, events, bursts)
@@ -153,7 +161,7 @@ def separate_file(job: Job, item: Item, device: torch.device, shrink: int = 1) -
 
 
 def _write_stems(
-    fitted: Fitted, recording: Recording, folder: Path, scorer: Scorer | None, shrink: int
+    fitted: Fitted, recording: Recording, folder: Path, scorer: Scorer | None, shrink: int, bext: bytes | None
 ) -> tuple[Overview, Totals]:
     """Stream to disk. Each piece is written while the next is computed."""
     overview, totals, writers = Overview(recording.rate, recording.length), Totals(), dict[str, StemWriter]()
@@ -169,7 +177,7 @@ def _write_stems(
                 if not stem.sum().isfinite():
                     raise ArithmeticError(f"the {name} stem came out as NaN or infinity")
                 if name not in writers:
-                    writer = StemWriter(folder / f"{name}.wav", recording.rate, len(stem), recording.length)
+                    writer = StemWriter(folder / f"{name}.wav", recording.rate, len(stem), recording.length, bext)
                     writers[name] = files.enter_context(closing(writer))
             writing.result()
             writing = scribe.submit(write, piece.parts.stems)

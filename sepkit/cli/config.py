@@ -12,7 +12,7 @@ from sepkit.errors import require
 from sepkit.methods import METHODS, Separator
 from sepkit.pipeline.request import choose_method
 
-PATH_KEYS = ("input", "output", "known", "events", "dictionaries", "mixing", "reference", "scene.speaker")
+PATH_KEYS = ("input", "output", "known", "events", "dictionaries", "mixing", "reference", "export", "scene.speaker")
 
 
 def _settings(kind: Any) -> list[tuple[str, Any, Any]]:
@@ -62,6 +62,7 @@ class Separate(Common):
     images: bool = False
     method: Any = MISSING
     denoise: bool = False
+    export: Any = False
     reference: str | None = None
     start: float = 0.0
     end: float | None = None

@@ -10,6 +10,7 @@ from typing import Any
 from omegaconf import DictConfig
 from tqdm import tqdm
 
+from sepkit.batch.exporting import BACKGROUND, check_stem
 from sepkit.batch.index import Row, shortened, update_index
 from sepkit.batch.job import Item, Job, Outcome
 from sepkit.batch.running import run_batch
@@ -24,11 +25,20 @@ from sepkit.io.files import expand, sha256
 from sepkit.io.known import read_examples
 from sepkit.io.pulse_tables import table_for
 from sepkit.io.results import result_folders
+from sepkit.methods.protocol import Given
 from sepkit.pipeline.machine import choose_device
 from sepkit.pipeline.request import check_job, check_takes_events, checked
 
 MOST_SHOWN = 4
 """Files of a batch whose pictures and audio go to TensorBoard."""
+
+
+def exported_stem(value: Any, given: Given) -> str | None:
+    """The stem that `export` names. Those of a mixture are known only once it is fitted."""
+    stem = {"true": BACKGROUND, "false": None, "none": None}.get(str(value).lower(), str(value).removesuffix(".wav"))
+    if stem and not given.many_sources:
+        check_stem(stem, [BACKGROUND, "known", *["residual"] * given.denoise])
+    return stem
 
 
 def plan(config: dict[str, Any], output: Path) -> Job:
@@ -58,11 +68,24 @@ def plan(config: dict[str, Any], output: Path) -> Job:
     )
     identity |= {"spans": given.spans, "mixing": None if mixing is None else mixing.tolist()}
     identity["used"] = [[path.stem, used[str(path)]] for path in (*known, *model_files)]
+    export = exported_stem(config["export"], given)
+    identity |= {"export": export} if export else {}
     reference = Path(config["reference"]).expanduser().absolute() if config["reference"] else None
     require(not reference or reference.is_dir(), f"reference: {config['reference']} is not a folder")
     resolved = config | {"method": {"name": config["method"]["name"], **settings}}
     return Job(
-        method, given, output, resolved, identity, used, reference, start, end, config["track"], config["overwrite"]
+        method,
+        given,
+        output,
+        resolved,
+        identity,
+        used,
+        reference,
+        start,
+        end,
+        config["track"],
+        config["overwrite"],
+        export,
     )
 
 
@@ -112,6 +135,8 @@ def conclude(outcomes: list[Outcome], output: Path, index: Path | None) -> None:
                 ["SNR, dB", *scores["stems"]],
                 [[stage, *(f"{x:.1f}" for x in own.values())] for stage, own in stages.items()],
             )
+        if exported := first.summary.get("export"):
+            log.info("Exported: %s", first.item.folder / exported)
         log.info("Results: %s\nOpen %s to listen.", first.item.folder, first.item.folder / "report.html")
 
 

@@ -20,6 +20,7 @@ from sepkit.io.files import RESULT_MARK, sha256, sync
 
 FORMAT_VERSION = 2
 SUMMARY = "summary.json"
+EXPORT = "export"
 GIVEN = "given-events"
 """The stem of a result's copy of the table that it was made from."""
 SUMMARY_KEYS = {"fingerprint", "input", "files", "versions", "audio", "pulses", "scores", "timing", "warnings"}
@@ -56,25 +57,32 @@ def stored_summary(folder: Path) -> dict[str, Any] | None:
     return {"gaps": []} | summary | {"written": summary["written"] if trusted else {}}
 
 
+def names_in(folder: Path) -> list[str]:
+    """What a result holds, with the files of its export in place of their folder."""
+    names, exports = sorted(path.name for path in folder.iterdir()), folder / EXPORT
+    if not exports.is_dir() or exports.is_symlink():
+        return names
+    return [x for x in names if x != EXPORT] + sorted(f"{EXPORT}/{path.name}" for path in exports.iterdir())
+
+
 def _checksum(summary: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(summary | {"checksum": ""}, sort_keys=True).encode()).hexdigest()
 
 
 def write_summary(folder: Path, summary: dict[str, Any]) -> dict[str, Any]:
     """Write the summary last, with what is needed to tell later whether any file, itself included, has changed."""
-    paths = [folder / name for name in summary["files"]]
-    written = {path.name: {"bytes": path.stat().st_size, "sha256": sha256(path)} for path in paths}
+    written = {x: {"bytes": (folder / x).stat().st_size, "sha256": sha256(folder / x)} for x in summary["files"]}
     summary = json.loads(json.dumps(summary | {"written": written}))
     summary["checksum"] = _checksum(summary)
     (folder / SUMMARY).write_text(json.dumps(summary, indent=2), "utf-8")
     return summary
 
 
-def _unchanged(path: Path, summary: dict[str, Any], *, thorough: bool = True) -> bool:
+def _unchanged(folder: Path, name: str, summary: dict[str, Any], *, thorough: bool = True) -> bool:
     """Whether this file of a result is provably as sepkit wrote it."""
-    if path.name == SUMMARY:
+    if name == SUMMARY:
         return bool(summary["written"])
-    record = summary["written"].get(path.name)
+    path, record = folder / name, summary["written"].get(name)
     fits = record and path.is_file() and path.stat().st_size == record["bytes"]
     return bool(fits and (not thorough or sha256(path) == record["sha256"]))
 
@@ -85,8 +93,8 @@ def fault(folder: Path, summary: dict[str, Any], *, thorough: bool = True) -> st
         return f"was made by sepkit {version}, and this is {__version__}"
     if lost := [name for name in summary["files"] if not (folder / name).exists()]:
         return f"has lost {', '.join(lost)}"
-    vital = [SUMMARY, *(name for name in summary["files"] if name.endswith(".wav"))]
-    changed = next((name for name in vital if not _unchanged(folder / name, summary, thorough=thorough)), None)
+    vital = [SUMMARY, *(name for name in summary["files"] if name.endswith(".wav") or name.startswith(f"{EXPORT}/"))]
+    changed = next((name for name in vital if not _unchanged(folder, name, summary, thorough=thorough)), None)
     return f"has a changed or cut-off {changed}" if changed else ""
 
 
@@ -133,7 +141,7 @@ def reusable(folder: Path, fingerprint: str, *, overwrite: bool, table: Path | N
         require(not cause, f"{folder} {cause}; give overwrite=true to make it again")
         return summary
     own = {*summary["files"], SUMMARY, *([table.name] if table and table.parent.resolve() == folder.resolve() else [])}
-    added = [path.name for path in folder.iterdir() if path.name not in own and not TOLERATED.match(path.name)]
+    added = [name for name in names_in(folder) if name not in own and not TOLERATED.match(name.rpartition("/")[2])]
     require(not added, f"{folder} also holds {', '.join(added)}, which is not sepkit's; move that out first")
     return None
 
@@ -147,8 +155,8 @@ def whole_folder(folder: Path) -> Iterator[Path]:
         partial.mkdir()
         (partial / RESULT_MARK).touch()
         yield partial
-        for path in partial.iterdir():
-            sync(path)
+        for name in names_in(partial):
+            sync(partial / name)
         if folder.exists():
             folder.rename(old)
         partial.rename(folder)
@@ -164,17 +172,18 @@ def _clear(old: Path, folder: Path) -> None:
     there = {path.name for path in (*old.iterdir(), *folder.iterdir())}
     earlier = folder / next(name for k in itertools.count(1) if (name := f"earlier-{k}") not in there)
     # The summary goes last, so that a run which is killed here can be finished.
-    for path in sorted(old.iterdir(), key=lambda path: path.name == SUMMARY):
-        successor = folder / path.name
+    for name in sorted(names_in(old), key=lambda name: name == SUMMARY):
+        path, successor = old / name, folder / name
         # The copy of a table of corrections may by now be the only one.
-        precious = path.stem == GIVEN and not (successor.is_file() and sha256(successor) == sha256(path))
-        if (_unchanged(path, summary) and not precious) or (path.name == RESULT_MARK and not path.stat().st_size):
+        precious = name.startswith(f"{GIVEN}.") and not (successor.is_file() and sha256(successor) == sha256(path))
+        if (_unchanged(old, name, summary) and not precious) or (name == RESULT_MARK and not path.stat().st_size):
             path.unlink()
-        elif path.name in summary["files"] or os.path.lexists(folder / path.name):
-            earlier.mkdir(exist_ok=True)
-            path.rename(earlier / path.name)
         else:
-            path.rename(folder / path.name)
+            place = earlier / name if name in summary["files"] or os.path.lexists(successor) else successor
+            place.parent.mkdir(parents=True, exist_ok=True)
+            path.rename(place)
+    if (old / EXPORT).exists():
+        (old / EXPORT).rmdir()
     old.rmdir()
 
 

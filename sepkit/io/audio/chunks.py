@@ -1,6 +1,7 @@
 """Find the samples in WAV and its relatives, whether or not the header's size is right."""
 
 import re
+from collections.abc import Iterator
 from typing import BinaryIO, Literal, NamedTuple
 
 from sepkit.io.audio.spans import peek, search
@@ -75,6 +76,20 @@ def find_samples(file: BinaryIO, size: int) -> Extent | None:
         start += int.from_bytes(peek(file, body, 4), "big")
     stated = None if count in UNKNOWN_SIZES or count > 2**62 else max(start, body + count)
     return Extent(start, _true_stop(file, dialect, start, stated, size), stated, dialect.order)
+
+
+def chunks_of(file: BinaryIO, extent: Extent) -> Iterator[tuple[bytes, int, int]]:
+    """The name of each chunk but the samples', where it starts, and where its body does."""
+    dialect = DIALECTS.get(peek(file, 0, 4))
+    place = dialect.first_chunk if dialect else 0
+    while dialect and (chunk := _chunk(file, dialect, place)):
+        if chunk[0] != dialect.samples:
+            yield chunk[0], place, place + dialect.header_size
+            place = chunk[2]
+        elif place < extent.start:
+            place = extent.stop + -extent.stop % dialect.alignment
+        else:
+            return
 
 
 def _chunk(file: BinaryIO, dialect: Dialect, place: int) -> tuple[bytes, int, int] | None:

@@ -31,7 +31,7 @@ def _open(view: Spans, name: str = "", **options: str) -> InputContainer:
     return av.open(view, "r", options={"protocol_whitelist": "none", **options})
 
 
-def _open_by_content(view: Spans, suffix: str, **options: str) -> InputContainer:
+def open_by_content(view: Spans, suffix: str, **options: str) -> InputContainer:
     """The suffix counts only if the content leaves doubt, as that of a headerless format does."""
     name = f"audio{suffix}"
     with suppress(av.FFmpegError):
@@ -73,7 +73,7 @@ def decode(
     for part in parts:
         joins.append(spool.seconds)
         try:
-            with _open_by_content(Spans(file, part.spans), suffix, **options) as container:
+            with open_by_content(Spans(file, part.spans), suffix, **options) as container:
                 n_tracks = max(n_tracks, len(container.streams.audio))
                 _require_track(container, track)
                 found = TrackReader(container, track, part, spool).read()

@@ -53,7 +53,7 @@ class Part:
 
 
 def split(file: BinaryIO, size: int) -> list[Part]:
-    start = _after_tags(file, 0)
+    start = after_tags(file, 0)
     head = peek(file, start, 64)
     if head.startswith(b"OggS"):
         return list(_ogg_links(file, start, size)) or [Part([(0, size)])]
@@ -71,7 +71,7 @@ def wav_follows(file: BinaryIO, start: int, size: int) -> bool:
 
 def _inspected(file: BinaryIO, start: int, stop: int) -> Part:
     head, size = peek(file, start, 4096), stop - start
-    part = Part([(start, _before_tags(file, start, stop) if head.startswith(b"fLaC") else stop)])
+    part = Part([(start, before_tags(file, start, stop) if head.startswith(b"fLaC") else stop)])
     if head.startswith(b"\x1a\x45\xdf\xa3"):
         part.cut = _matroska_is_cut(file, start, stop)
     elif head.startswith(b"RIFF") and head[8:12] == b"AVI ":
@@ -85,14 +85,14 @@ def _inspected(file: BinaryIO, start: int, stop: int) -> Part:
     return part
 
 
-def _after_tags(file: BinaryIO, place: int) -> int:
+def after_tags(file: BinaryIO, place: int) -> int:
     while re.match(rb"ID3[\x02-\x04].{6}", header := peek(file, place, 10), re.DOTALL):
         has_footer = bool(header[5] & 0x10)
         place += 10 + 10 * has_footer + sum(byte << 7 * k for k, byte in enumerate(header[:5:-1]))
     return place
 
 
-def _before_tags(file: BinaryIO, start: int, stop: int) -> int:
+def before_tags(file: BinaryIO, start: int, stop: int) -> int:
     if peek(file, stop - 128, 3) == b"TAG":
         stop -= 128
     if (footer := peek(file, stop - 32, 32)).startswith(b"APETAGEX"):
@@ -107,12 +107,12 @@ def _mpeg_parts(file: BinaryIO, start: int, size: int) -> Iterator[Part]:
     spans: list[Span] = []
     for place in sorted({*summaries, *search(file, ID3, start, size), size}):
         if place > start:
-            spans.append((start, _before_tags(file, start, place)))
+            spans.append((start, before_tags(file, start, place)))
         if place >= start:
             if spans and (place in summaries or place == size):
                 yield Part(spans)
                 spans = []
-            start = min(size, _after_tags(file, place))
+            start = min(size, after_tags(file, place))
 
 
 def _matroska_is_cut(file: BinaryIO, place: int, stop: int) -> bool:
