@@ -22,6 +22,11 @@ class Ledger:
     folder: Path
     entries: dict[str, Any]
 
+    @classmethod
+    def read(cls, folder: Path) -> "Ledger":
+        path = folder / NAME
+        return cls(folder, json.loads(path.read_text("utf-8")) if path.exists() else {"sha256": {}})
+
     def save(self) -> None:
         with whole_file(self.folder / NAME) as temporary:
             temporary.write_text(json.dumps(self.entries), "utf-8")
@@ -29,11 +34,14 @@ class Ledger:
     def _owns(self, path: Path) -> bool:
         return path.is_file() and not path.is_symlink() and sha256(path) in self.entries["sha256"].get(path.name, ())
 
-    def write(self, name: str, fill: Callable[[Path], None]) -> Path:
-        """Write a table under this name; if another file has that, under the first free one of name-2, name-3…"""
+    def place(self, name: str) -> Path:
+        """A table goes under its name; if another file has that, under the first free one of name-2, name-3…"""
         wish = self.folder / name
         others = (wish.with_stem(f"{wish.stem}-{k}") for k in itertools.count(2))
-        path = next(x for x in itertools.chain([wish], others) if not os.path.lexists(x) or self._owns(x))
+        return next(x for x in itertools.chain([wish], others) if not os.path.lexists(x) or self._owns(x))
+
+    def write(self, name: str, fill: Callable[[Path], None]) -> Path:
+        wish, path = self.folder / name, self.place(name)
         with whole_file(path) as temporary:
             fill(temporary)
             # Both hashes stand, since the run may be killed before the new table takes the old one's place.
@@ -48,5 +56,5 @@ class Ledger:
 @contextmanager
 def ledger_of(folder: Path) -> Iterator[Ledger]:
     """The ledger, and the only right to write the folder's tables."""
-    with locked(path := folder / NAME):
-        yield Ledger(folder, json.loads(path.read_text("utf-8")) if path.exists() else {"sha256": {}})
+    with locked(folder / NAME):
+        yield Ledger.read(folder)

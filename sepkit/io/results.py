@@ -20,7 +20,7 @@ from sepkit.io.files import RESULT_MARK, sha256, sync
 
 FORMAT_VERSION = 2
 SUMMARY = "summary.json"
-EXPORT = "export"
+EXPORT, REPORT_FILES = SUBFOLDERS = "export", "report_files"
 GIVEN = "given-events"
 """The stem of a result's copy of the table that it was made from."""
 SUMMARY_KEYS = {"fingerprint", "input", "files", "versions", "audio", "pulses", "scores", "timing", "warnings"}
@@ -58,11 +58,10 @@ def stored_summary(folder: Path) -> dict[str, Any] | None:
 
 
 def names_in(folder: Path) -> list[str]:
-    """What a result holds, with the files of its export in place of their folder."""
-    names, exports = sorted(path.name for path in folder.iterdir()), folder / EXPORT
-    if not exports.is_dir() or exports.is_symlink():
-        return names
-    return [x for x in names if x != EXPORT] + sorted(f"{EXPORT}/{path.name}" for path in exports.iterdir())
+    """What a result holds, with the files of its own subfolders in place of those."""
+    opened = [name for name in SUBFOLDERS if (folder / name).is_dir() and not (folder / name).is_symlink()]
+    names = sorted(path.name for path in folder.iterdir() if path.name not in opened)
+    return names + sorted(f"{name}/{path.name}" for name in opened for path in (folder / name).iterdir())
 
 
 def _checksum(summary: dict[str, Any]) -> str:
@@ -92,7 +91,7 @@ def fault(folder: Path, summary: dict[str, Any], *, thorough: bool = True) -> st
     if (version := summary["versions"]["sepkit"]) != __version__:
         return f"was made by sepkit {version}, and this is {__version__}"
     if lost := [name for name in summary["files"] if not (folder / name).exists()]:
-        return f"has lost {', '.join(lost)}"
+        return f"has lost {', '.join(lost[:8])}{', …' * (len(lost) > 8)}"
     vital = [SUMMARY, *(name for name in summary["files"] if name.endswith(".wav") or name.startswith(f"{EXPORT}/"))]
     changed = next((name for name in vital if not _unchanged(folder, name, summary, thorough=thorough)), None)
     return f"has a changed or cut-off {changed}" if changed else ""
@@ -182,8 +181,8 @@ def _clear(old: Path, folder: Path) -> None:
             place = earlier / name if name in summary["files"] or os.path.lexists(successor) else successor
             place.parent.mkdir(parents=True, exist_ok=True)
             path.rename(place)
-    if (old / EXPORT).exists():
-        (old / EXPORT).rmdir()
+    for emptied in filter(Path.exists, (old / name for name in SUBFOLDERS)):
+        emptied.rmdir()
     old.rmdir()
 
 
