@@ -1,4 +1,4 @@
-"""results.csv and index.html: a row for every result in an output folder, and for every file that failed."""
+"""results.csv and index.html: a row for every result in an output folder, and for every file or job that failed."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -7,9 +7,12 @@ from typing import Any, NamedTuple
 
 from sepkit.batch.job import Outcome
 from sepkit.io import results
-from sepkit.io.ledger import ledger_of
+from sepkit.io.ledger import Ledger, ledger_of
 from sepkit.io.tables import write_table
-from sepkit.reporting.page import write_index
+from sepkit.reporting.clock import clock
+from sepkit.reporting.index_page import Entry, Listing, write_index
+
+INDEX, REPORT = "index.html", "report.html"
 
 
 class Row(NamedTuple):
@@ -68,20 +71,72 @@ def update_index(output: Path, outcomes: Sequence[Outcome]) -> Path | None:
         rows = [Row.of(str(x.item.path), x.status, x.summary, x.message, _below(at, output)) for at, x in made.items()]
         for folder, summary in _stored(output):
             if folder not in made:
-                fault = results.fault(folder, summary, thorough=False)
-                message = fault and f"this result {fault}"
-                if folder in refused and str(refused[folder].item.path) == summary["input"]:
-                    message = refused.pop(folder).message
-                status = "outdated" if fault else "earlier"
-                rows.append(Row.of(summary["input"], status, summary, message, _below(folder, output)))
+                again = folder in refused and str(refused[folder].item.path) == summary["input"]
+                rows.append(_earlier(folder, summary, output, refused.pop(folder).message if again else ""))
         ledger.entries["failed"] = failed | {str(x.item.path): x.message for x in refused.values()}
         rows += [Row.of(path, "failed", None, message) for path, message in ledger.entries["failed"].items()]
         if len(rows) < 2 and not ledger.entries["sha256"]:
             return None
-        rows = shortened(sorted(rows, key=lambda row: (Path(row.input), row.result)))
-        reports = [Path(row.result, "report.html") if row.result else None for row in rows]
+        rows = shortened(sorted(rows, key=_order))
         ledger.write("results.csv", lambda path: write_table(path, Row._fields, rows))
-        return ledger.write("index.html", lambda path: write_index(path, Row._fields, rows, reports))
+        return ledger.write(INDEX, lambda path: write_index(path, [_listing("Results", rows)]))
+
+
+def _listing(heading: str, rows: Sequence[Row]) -> Listing:
+    """Failures come first, where they cannot be missed among thousands."""
+    entries = [
+        Entry(
+            (x.input, x.status, x.duration_s and clock(x.duration_s, 1), x.pulses, x.snr_db, x.seconds, x.message),
+            Path(x.result, REPORT) if x.result else None,
+            "failed" if x.status == "failed" else "warned" * bool(x.message),
+        )
+        for x in sorted(rows, key=lambda row: row.status != "failed")
+    ]
+    return Listing(
+        heading, "recording", ("input", "status", "length", "pulses", "SNR, dB", "took, s", "message"), entries
+    )
+
+
+def expected_index(output: Path, folders: Sequence[Path], *, swept: bool) -> Path | None:
+    """The page that will list a run's results, in these folders. That of a sweep's lone result is the sweep's."""
+    if swept and len(folders) == 1:
+        return Ledger.read(output.parent).place(INDEX)
+    ledger = Ledger.read(output)
+    several = len(folders) > 1 or any(folder not in folders for folder, _ in _stored(output))
+    return ledger.place(INDEX) if several or ledger.entries["sha256"] else None
+
+
+def index_sweep(root: Path, header: Sequence[str], rows: Sequence[Sequence[Any]]) -> Path:
+    """Write a sweep's page, from its table, whose last two columns are each job's output folder and failure.
+
+    It also lists the other results below `root`, since it takes the place of any index that they had.
+    """
+    stored, entries = dict(_stored(root)), []
+    for *cells, output, failure in rows:
+        own = [folder for folder in stored if output and folder.is_relative_to(output)]
+        warnings = [warning for folder in own for warning in stored.pop(folder)["warnings"]]
+        page = own[0] / REPORT if len(own) == 1 else Ledger.read(Path(output)).place(INDEX) if own else None
+        name = Path(output).name or "no result"
+        shown = (name, *(None if x != x else x for x in cells), failure or "; ".join(dict.fromkeys(warnings)))
+        entries.append(
+            Entry(shown, page and page.relative_to(root), "failed" if failure else "warned" * bool(warnings))
+        )
+    with ledger_of(root) as ledger:
+        others = [_earlier(folder, summary, root) for folder, summary in stored.items()]
+        others += [Row.of(path, "failed", None, cause) for path, cause in ledger.entries.get("failed", {}).items()]
+        listings = [Listing("Sweep", "job", ("job", *header[:-2], "message"), entries)]
+        listings += [_listing("Other results in this folder", shortened(sorted(others, key=_order)))] if others else []
+        return ledger.write(INDEX, lambda path: write_index(path, listings))
+
+
+def _earlier(folder: Path, summary: dict[str, Any], output: Path, refusal: str = "") -> Row:
+    fault = results.fault(folder, summary, thorough=False)
+    message = refusal or (fault and f"this result {fault}")
+    return Row.of(summary["input"], "outdated" if fault else "earlier", summary, message, _below(folder, output))
+
+
+def _order(row: Row) -> tuple[Path, str]:
+    return Path(row.input), row.result
 
 
 def _below(folder: Path, output: Path) -> str:

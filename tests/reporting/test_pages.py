@@ -1,58 +1,51 @@
-import os
 import shutil
 from pathlib import Path
 
 import pytest
-from selenium import webdriver
 from selenium.webdriver.common.by import By
-from selenium.webdriver.support.wait import WebDriverWait
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from sepkit.methods import METHODS
-from tests.helpers import run, table
+from tests.helpers import ROOT, run, table
+from tests.reporting.pages import Page
 
 MARKUP = "<img src=x onerror=alert(1)> & #1"
 
 
-@pytest.fixture
-def browser():
-    if not (shutil.which("chromium") and shutil.which("chromedriver")):
-        pytest.skip("needs chromium and chromedriver on the PATH")
-    options = webdriver.ChromeOptions()
-    options.binary_location = shutil.which("chromium")
-    for flag in (
-        "headless",
-        "disable-gpu",
-        "disable-quic",
-        "no-first-run",
-        "disable-background-networking",
-        "disable-component-update",
-        "disable-sync",
-    ):
-        options.add_argument(f"--{flag}")
-    if hasattr(os, "geteuid") and os.geteuid() == 0:
-        options.add_argument("--no-sandbox")
-    with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as driver:
-        yield driver
-
-
-def test_the_index_leads_to_a_report_that_plays_draws_and_shows_names_as_text(case, browser):
+def test_the_index_counts_failures_and_leads_to_a_report_that_shows_names_as_text_and_leads_back(case, browser):
     shutil.copy("mix.wav", f"{MARKUP}.wav")
-    Path("known/open.wav").rename("known/<b>open.wav")
-    assert not run("separate", f"input=[mix.wav,{MARKUP}.wav]", "known=known", "reference=truth")
-    browser.get(Path("separated/index.html").resolve().as_uri())
-    browser.find_element(By.LINK_TEXT, f"{MARKUP}.wav").click()
-    assert browser.find_element(By.TAG_NAME, "h1").text == f"{MARKUP}.wav"
-    durations = "return [...document.querySelectorAll('audio')].map(x => x.duration)"
-    WebDriverWait(browser, 20).until(lambda _: browser.execute_script(durations) == [3, 3, 3])
+    Path("known/open.wav").rename("known/<!--<script>open.wav")
+    Path("zero.wav").write_text("no audio")
+    shutil.copytree(ROOT / "tests/stored/1/result", "separated/old")
+    Path("separated/index.html").write_text("mine")
+    assert "zero.wav" in run("separate", f"input=[zero.wav,{MARKUP}.wav]", "known=known", "reference=truth")
+    page = Page(browser, "separated/index-2.html")
+    assert page.text(".tally") == "3 recordings: 1 failed, 1 with a warning."
+    assert "zero.wav failed" in page.text("tbody tr.failed:first-child") and "outdated" in page.text("tr.warned")
+    browser.find_element(By.PARTIAL_LINK_TEXT, f"{MARKUP}.wav").click()
+    assert page.settled().text("h1") == f"{MARKUP}.wav"
     assert browser.execute_script("return [...document.images].map(x => x.naturalWidth)") == [960] * 3
-    assert browser.execute_script("return performance.getEntriesByType('resource').length") == 0
-    assert len({x.get_attribute("stroke") for x in browser.find_elements(By.CSS_SELECTOR, ".timeline path")}) == 2
-    cells = [x.text for x in browser.find_elements(By.CSS_SELECTOR, "#bursts td")]
-    assert cells[3] == table("separated/mix/bursts.csv")[0]["pulses"]
-    assert {"<b>open, as given", "<b>open, as adapted"} <= {
-        x.text.split(" (")[0] for x in browser.find_elements(By.TAG_NAME, "figcaption")
-    }
+    assert len({x.get_attribute("stroke") for x in page.all(".lane path")}) == 2
+    burst, cells = table(f"separated/{MARKUP}/bursts.csv")[0], [x.text for x in page.all("#bursts td")]
+    assert cells[2:4] == [f"{float(burst['lowered_db']):.0f} dB", burst["pulses"]]
+    assert "<!--<script>open, as adapted" in {x.text.split(" (")[0] for x in page.all("figcaption")}
+    page.click("nav a")
+    page.click("tr.warned a")
+    assert page.text("h1") == "mix.wav"
+
+
+def test_a_sweep_has_an_index_that_also_keeps_the_folders_other_results(case, browser):
+    assert not run("separate", "input=mix.wav", "known=known", "end=1")
+    assert not Page(browser, "separated/mix/report.html").one("nav").is_displayed()
+    assert "absent.wav" in run("separate", "-m", "input=absent.wav,mix.wav", "known=known", "end=1")
+    page = Page(browser, "separated/index.html")
+    assert [x.text for x in page.all(".tally")] == ["2 jobs: 1 failed.", "1 recording: none failed."]
+    assert "absent.wav" in page.text("tr.failed")
+    for number in range(2):
+        page.all("tbody a")[number].click()
+        assert page.settled().text("h1") == "mix.wav"
+        page.click("nav a")
+        assert page.text("h1") == "Sweep"
 
 
 @pytest.mark.parametrize("method", METHODS)
