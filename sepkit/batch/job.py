@@ -31,7 +31,8 @@ from sepkit.pipeline.request import fit
 from sepkit.pipeline.streaming import Totals, stream
 from sepkit.reporting.board import BoardData
 from sepkit.reporting.overview import Overview
-from sepkit.reporting.page import write_report
+from sepkit.reporting.page import Place, write_report
+from sepkit.reporting.preview import Preview
 from sepkit.reporting.scoring import Scorer, true_stems
 
 
@@ -44,6 +45,7 @@ class Job:
         identity: Plain values that stand for every setting and example that can change a result.
         used: The SHA-256 of each example and model, by path.
         export: The stem to write as the kind of file that went in.
+        index: The page that will list the results, to which their reports link.
     """
 
     method: Separator
@@ -58,6 +60,7 @@ class Job:
     track: int = 0
     overwrite: bool = False
     export: str | None = None
+    index: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -116,7 +119,10 @@ def separate_file(job: Job, item: Item, device: torch.device, shrink: int = 1) -
             check_stem(job.export, [*sources, *["residual"] * (job.export == "residual")])
         folder = stack.enter_context(results.whole_folder(item.folder))
         scorer = Scorer(truths, whole, start, stop, stack, notes) if truths else None
-        overview, totals = _write_stems(fitted, recording, folder, scorer, shrink, bext_at(item.path, rate, start))
+        preview = Preview(folder)
+        overview, totals = _write_stems(
+            fitted, recording, folder, preview, scorer, shrink, bext_at(item.path, rate, start)
+        )
         events = totals.events
         events = events.moved(start / rate) if events is not None else None
         bursts = list(events.bursts()) if events is not None else []
@@ -153,7 +159,8 @@ def separate_file(job: Job, item: Item, device: torch.device, shrink: int = 1) -
             "files": sorted(["report.html", *(name for name in results.names_in(folder) if not name.startswith("."))]),
             **_provenance(device, fit_s, total_s),
         }
-        write_report(folder / "report.html", summary, overview, notes, events, bursts)
+        place = Place(item.folder, job.output, job.index)
+        write_report(folder / "report.html", summary, place, overview, preview, notes, events, bursts)
         summary = results.write_summary(folder, summary)
         board_data = BoardData.of(overview, notes, scorer.errors() if scorer else {}) if item.shown else None
     remarks = [f"files that may have been edited are in {x}" for x in results.set_aside(item.folder) - aside]
@@ -161,7 +168,13 @@ def separate_file(job: Job, item: Item, device: torch.device, shrink: int = 1) -
 
 
 def _write_stems(
-    fitted: Fitted, recording: Recording, folder: Path, scorer: Scorer | None, shrink: int, bext: bytes | None
+    fitted: Fitted,
+    recording: Recording,
+    folder: Path,
+    preview: Preview,
+    scorer: Scorer | None,
+    shrink: int,
+    bext: bytes | None,
 ) -> tuple[Overview, Totals]:
     """Stream to disk. Each piece is written while the next is computed."""
     overview, totals, writers = Overview(recording.rate, recording.length), Totals(), dict[str, StemWriter]()
@@ -182,6 +195,7 @@ def _write_stems(
             writing.result()
             writing = scribe.submit(write, piece.parts.stems)
             overview.add(piece)
+            preview.add(piece)
             totals.add(piece.parts)
             if scorer:
                 scorer.add(piece)

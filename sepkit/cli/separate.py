@@ -3,7 +3,7 @@
 import math
 import os
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from omegaconf import DictConfig
 from tqdm import tqdm
 
 from sepkit.batch.exporting import BACKGROUND, check_stem
-from sepkit.batch.index import Row, shortened, update_index
+from sepkit.batch.index import Row, expected_index, shortened, update_index
 from sepkit.batch.job import Item, Job, Outcome
 from sepkit.batch.running import run_batch
 from sepkit.cli import demo
@@ -168,6 +168,7 @@ def work(run: Run) -> Verdict:
     require(inputs, "input is an empty list")
     job = plan(config, output)
     items = items_of(job, inputs)
+    job = replace(job, index=expected_index(output, [item.folder for item in items], swept=bool(run.name)))
     places, outcomes = {item: k for k, item in enumerate(items)}, []
     batch = run_batch(job, items, config["device"], cluster=config["cluster"], n_workers=config["workers"])
     try:

@@ -14,6 +14,7 @@ from hydra.experimental.callback import Callback
 from hydra.utils import get_method
 from omegaconf import DictConfig, OmegaConf, read_write
 
+from sepkit.batch.index import index_sweep
 from sepkit.cli.arguments import restored
 from sepkit.cli.launch import SCORE, failures, log, plain_errors, show_table
 from sepkit.io.ledger import ledger_of
@@ -91,5 +92,7 @@ class Sweep(Callback):
         for place in (folder, *sorted({Path(job["output"]).parent for job in jobs if job["output"]})):
             with ledger_of(place) as ledger:
                 table = ledger.write("sweep.csv", lambda path: write_table(path, header, rows))
+            if place != folder and config.hydra.job.name == "separate":
+                log.info("Open %s to listen.", index_sweep(place, header, rows))
         show_table(header, rows)
         log.info("Table: %s\nTensorBoard: tensorboard --logdir %s", table, folder)
