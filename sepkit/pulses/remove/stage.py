@@ -32,10 +32,15 @@ FASTEST_S = 0.012
 """Pulses closer than this run together in a spectrogram, so only their templates can remove them."""
 TEMPLATE_ERROR = 1e-4
 """The share of a pulse that an exact template is taken to miss, besides the errors of its gain and time."""
+REPEATING, VARYING = "repeating", "varying"
 
 
-def remove_pulses(source: Source, audio: Tensor, pulses: Fits, *, relabel: bool = True) -> tuple[Tensor, Fits]:
+def remove_pulses(
+    source: Source, audio: Tensor, pulses: Fits, *, relabel: bool = True, shares: dict[str, Tensor] | None = None
+) -> tuple[Tensor, Fits]:
     """What to subtract from (n_channels, length) audio to be rid of these pulses and of any steady sound.
+
+    To `shares`, if given, are added the pulses' `REPEATING` and `VARYING` parts of it.
 
     Returns:
         That sound, and the pulses with refitted times, their energy and its error; with `relabel`, their kinds too, and
@@ -44,15 +49,19 @@ def remove_pulses(source: Source, audio: Tensor, pulses: Fits, *, relabel: bool 
     sound, refitted = torch.zeros_like(audio), [pulses[:0]]
     for part, own, first in source.shares(pulses):
         if len(own) and not any(isinstance(x, Drone) and x.whole for x in source.steady):
-            more, own = _sound_of(part, audio - sound if first else audio, own, relabel)
+            more, own = _sound_of(
+                part, audio - sound if first else audio, own, relabel, shares[VARYING] if shares else None
+            )
             sound += more
         refitted.append(replace(own, kind=own.kind + first, rival=own.rival + first))
+    if shares:
+        shares[REPEATING] += sound - shares[VARYING]
     for steady in source.steady:
         sound += steady.heard_in(audio - sound)
     return sound, Fits.joined(refitted).in_order()
 
 
-def _sound_of(part: Part, audio: Tensor, pulses: Fits, revise: bool) -> tuple[Tensor, Fits]:
+def _sound_of(part: Part, audio: Tensor, pulses: Fits, revise: bool, varying: Tensor | None) -> tuple[Tensor, Fits]:
     rate, channels = part.templates.rate, part.templates.waves.norm(dim=(0, 2)).argsort(descending=True).tolist()
     if isinstance(part, WaveformPart):
         sound = rendered(part, audio, pulses)
@@ -71,8 +80,12 @@ def _sound_of(part: Part, audio: Tensor, pulses: Fits, revise: bool) -> tuple[Te
             heard, leading = audio[channel, start:stop] - sound[channel, start:stop], channel == channels[0]
             if (level := heard.std()) > 0:
                 heard = (heard - heard.mean()) / level
-                found, fitted = _fitted(part, heard, own, until - start, leading=leading, revise=revise and leading)
+                found, fresh, fitted = _fitted(
+                    part, heard, own, until - start, leading=leading, revise=revise and leading
+                )
                 sound[channel, start:stop] += level * found
+                if varying is not None:
+                    varying[channel, start:stop] += level * fresh
                 if leading:
                     own = replace(fitted, energy=fitted.energy * level**2, error=fitted.error * level**2)
         refitted.append(replace(own, time=own.time + start)[own.time < until - start])
@@ -93,8 +106,8 @@ def _groups(pulses: Fits, part: Part) -> Iterator[tuple[Fits, float]]:
 
 def _fitted(
     part: Part, audio: Tensor, pulses: Fits, until: float, *, leading: bool, revise: bool
-) -> tuple[Tensor, Fits]:
-    """The sound, in one channel, of the pulses before `until`. The `leading` channel settles their times."""
+) -> tuple[Tensor, Tensor, Fits]:
+    """One channel's sound of the pulses before `until`, and its unshared part. The `leading` one settles times."""
     rate, errors, by_pattern = part.templates.rate, [], isinstance(part, PatternPart)
     sound = others = torch.zeros_like(audio)
     if len(pulses) > 2:
@@ -120,7 +133,7 @@ def _fitted(
     )
     sound = sound + fresh
     error = torch.stack([_by_pulse(pulses, *x) for x in (*errors, (filtered, hop))]).sum(0)
-    return sound, replace(pulses, energy=_by_pulse(pulses, sound.square(), 1), error=error)
+    return sound, fresh, replace(pulses, energy=_by_pulse(pulses, sound.square(), 1), error=error)
 
 
 def _revised(pulses: Fits, fitted: Fits) -> Fits:
