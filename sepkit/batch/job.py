@@ -29,7 +29,7 @@ from sepkit.methods import METHODS
 from sepkit.methods.protocol import Fitted, Given, Separator
 from sepkit.pipeline.request import fit
 from sepkit.pipeline.streaming import Totals, stream
-from sepkit.reporting.board import BoardData
+from sepkit.reporting.board import packed, score_charts, separation_charts
 from sepkit.reporting.overview import Overview
 from sepkit.reporting.page import Place, write_report
 from sepkit.reporting.preview import Preview
@@ -86,7 +86,7 @@ class Outcome:
     status: str
     summary: dict[str, Any] | None = None
     message: str = ""
-    board_data: BoardData | None = None
+    charts: bytes = b""
 
 
 def separate_file(job: Job, item: Item, device: torch.device, shrink: int = 1) -> Outcome:
@@ -100,7 +100,8 @@ def separate_file(job: Job, item: Item, device: torch.device, shrink: int = 1) -
     described += [corrections.sha256] if corrections else []
     fingerprint = hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()
     if summary := results.reusable(item.folder, fingerprint, overwrite=job.overwrite, table=item.table):
-        return Outcome(item, "kept", summary)
+        charts = results.stored_charts(item.folder, summary) or packed(score_charts(summary["scores"]))
+        return Outcome(item, "kept", summary, charts=charts if item.shown else b"")
 
     aside = results.set_aside(item.folder)
     with ExitStack() as stack, torch.inference_mode():
@@ -112,7 +113,7 @@ def separate_file(job: Job, item: Item, device: torch.device, shrink: int = 1) -
         )
         require(start < stop, f"start is {job.start} s, but the input lasts {whole.seconds:.3f} s")
         recording = whole.part(start, stop)
-        given = replace(job.given, events=corrections.table) if corrections else job.given
+        given = replace(job.given, events=corrections.table if corrections else job.given.events, staged=bool(truths))
         fitted = fit(job.method, given, whole, start, stop)
         fit_s, notes = time.perf_counter() - began, fitted.notes
         if job.export and (sources := notes.sources or notes.images):
@@ -161,10 +162,13 @@ def separate_file(job: Job, item: Item, device: torch.device, shrink: int = 1) -
         }
         place = Place(item.folder, job.output, job.index)
         write_report(folder / "report.html", summary, place, overview, preview, notes, events, bursts)
+        charts = b""
+        if item.shown:
+            charts = packed(separation_charts(overview, notes, summary["scores"], scorer.errors() if scorer else {}))
+            (folder / results.CHARTS).write_bytes(charts)
         summary = results.write_summary(folder, summary)
-        board_data = BoardData.of(overview, notes, scorer.errors() if scorer else {}) if item.shown else None
     remarks = [f"files that may have been edited are in {x}" for x in results.set_aside(item.folder) - aside]
-    return Outcome(item, "done", summary, "".join(remarks), board_data)
+    return Outcome(item, "done", summary, "".join(remarks), charts)
 
 
 def _write_stems(

@@ -13,6 +13,7 @@ from sepkit.methods import METHODS, Separator
 from sepkit.pipeline.request import choose_method
 
 PATH_KEYS = ("input", "output", "known", "events", "dictionaries", "mixing", "reference", "export", "scene.speaker")
+WORD_OR_NUMBER_KEYS = ("n_atoms", "n_sources", "export")
 
 
 def _settings(kind: Any) -> list[tuple[str, Any, Any]]:

@@ -23,16 +23,21 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from sepkit.cli.arguments import for_hydra, restored
-from sepkit.cli.config import PATH_KEYS
+from sepkit.cli.config import PATH_KEYS, WORD_OR_NUMBER_KEYS
 from sepkit.errors import InputError
 from sepkit.io.files import RESULT_MARK
 from sepkit.pipeline import machine
 from sepkit.reporting.board import Board
+from sepkit.reporting.hparams import write_row
 
 log = logging.getLogger("sepkit")
 _PACKAGE = Path(__file__).resolve().parents[1]
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 SCORE = "score.json"
+INCIDENTAL = ("output", "overwrite", "workers", "cluster")
+"""Keys that do not change what a job gives."""
+LONGEST_RUN_NAME = 120
+"""Bytes. With the event file's own name it must fit in a path on Windows."""
 failures: list[str] = []
 """Kept until Hydra returns: raised inside a job, they would stop a sweep and gain a preamble."""
 
@@ -74,7 +79,7 @@ def show_table(header: Sequence[str], rows: Sequence[Sequence[object]], most: in
 
 def _job_name(overrides: Sequence[str]) -> str:
     """Readable, and the same whenever the same job is run again."""
-    own = [x for x in overrides if x.partition("=")[0] not in ("output", "overwrite", "workers", "cluster")]
+    own = [x for x in overrides if x.partition("=")[0] not in INCIDENTAL]
     words = ",".join(x for x in own if x.lstrip("+").partition("=")[0] not in PATH_KEYS)
     return (
         f"{re.sub(r'[^A-Za-z0-9_.,=-]', '_', words)[-80:]}-{hashlib.sha256(repr(own).encode()).hexdigest()[:6]}".lstrip(
@@ -83,13 +88,26 @@ def _job_name(overrides: Sequence[str]) -> str:
     )
 
 
+def _run_name(overrides: Sequence[str], config: dict[str, Any]) -> str:
+    """TensorBoard names a run by its folder. Paths come last and by their names alone, since they are long."""
+    settings, files = [], []
+    for override in overrides:
+        if (key := override.lstrip("+").partition("=")[0]) in PATH_KEYS and key not in INCIDENTAL:
+            named = config[key] if isinstance(config.get(key), list) else [config.get(key)]
+            files.append(f"{key}={'+'.join(Path(str(x)).name for x in named)}")
+        elif key not in INCIDENTAL:
+            settings.append(override.lstrip("+"))
+    name = re.sub(r"[^\w.,=+ -]", "_", ",".join(settings + files))
+    return name.encode()[:LONGEST_RUN_NAME].decode(errors="ignore").rstrip(". ") or "defaults"
+
+
 def run_job(work: Callable[[Run], Verdict], config: DictConfig) -> float:
     """Do one job, record it for the sweep, and return its score."""
     hydra_config = HydraConfig.get()
     folder, sweeping = Path(hydra_config.runtime.output_dir), hydra_config.mode == RunMode.MULTIRUN
     (folder / RESULT_MARK).touch()
     plain = restored(OmegaConf.to_container(config, resolve=True))
-    with closing(Board(folder)) as board:
+    with closing(Board(folder / _run_name(hydra_config.overrides.task, flattened(plain)))) as board:
         try:
             verdict = work(Run(plain, folder, _job_name(hydra_config.overrides.task) if sweeping else None, board))
         except (InputError, OSError) as error:
@@ -99,7 +117,7 @@ def run_job(work: Callable[[Run], Verdict], config: DictConfig) -> float:
                 raise
             log.debug("The job failed", exc_info=error)
             verdict = Verdict({}, failure=f"failed unexpectedly ({type(error).__name__}: {error})")
-        board.settings(flattened(plain), {name: x for name, x in verdict.figures.items() if math.isfinite(x)})
+        write_row(board, flattened(plain), verdict.figures, failed=bool(verdict.failure), texts=WORD_OR_NUMBER_KEYS)
     if sweeping:
         record = {
             "config": flattened(plain),

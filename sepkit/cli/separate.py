@@ -2,7 +2,6 @@
 
 import math
 import os
-import time
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -156,7 +155,7 @@ def check_scene(config: dict[str, Any]) -> None:
 
 
 def work(run: Run) -> Verdict:
-    began, config = time.perf_counter(), run.config
+    config = run.config
     if config["cluster"] in (None, "local"):
         choose_device(config["device"])
     if config["input"] is None:
@@ -174,9 +173,8 @@ def work(run: Run) -> Verdict:
     try:
         for outcome in tqdm(batch, total=len(items), unit="file", leave=False, disable=len(items) == 1 or None):
             outcomes.append(outcome)
-            if outcome.board_data and outcome.summary:
-                suffix = f"/{places[outcome.item] + 1}" if len(items) > 1 else ""
-                run.board.separation(outcome.board_data, outcome.summary["scores"], suffix)
+            name = outcome.item.folder.relative_to(output).as_posix()
+            run.board.replay(outcome.charts, f"/{name}" if len(items) > 1 else "")
     finally:
         index = update_index(output, outcomes) if outcomes else None
     outcomes.sort(key=lambda outcome: places[outcome.item])
@@ -191,7 +189,9 @@ def work(run: Run) -> Verdict:
         if len(items) == 1 or not failures
         else "\n  ".join([f"{len(failures)} of {len(items)} files failed:", *failures[:20]])
     )
-    return Verdict(figures | {"seconds": time.perf_counter() - began}, output, failure)
+    # A result that was kept counts with the time that it took to make.
+    times = [x.summary["timing"]["total_s"] for x in outcomes if x.summary]
+    return Verdict(figures | {"seconds": sum(times) if times else math.nan}, output, failure)
 
 
 def task(config: DictConfig) -> float:

@@ -4,6 +4,7 @@ import itertools
 import json
 import math
 from collections.abc import Iterator
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +17,12 @@ from omegaconf import DictConfig, OmegaConf, read_write
 
 from sepkit.batch.index import index_sweep
 from sepkit.cli.arguments import restored
+from sepkit.cli.config import WORD_OR_NUMBER_KEYS
 from sepkit.cli.launch import SCORE, failures, log, plain_errors, show_table
 from sepkit.io.ledger import ledger_of
 from sepkit.io.tables import write_table
+from sepkit.reporting.board import Board
+from sepkit.reporting.hparams import write_columns
 
 
 def _values(override: Override, *, optimising: bool) -> list[str]:
@@ -78,6 +82,8 @@ class Sweep(Callback):
         keys = dict.fromkeys(key for job in jobs for key in job["config"])
         swept = [key for key in keys if _varies(key, [job["config"] for job in jobs])]
         figures = list(dict.fromkeys(name for job in jobs for name in job["figures"]))
+        with closing(Board(folder)) as board:
+            write_columns(board, [job["config"] for job in jobs], swept, figures, WORD_OR_NUMBER_KEYS)
         rows = [
             [
                 rank,

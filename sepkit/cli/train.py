@@ -24,6 +24,7 @@ from sepkit.cli.launch import Run, Verdict, launch, log, run_job
 from sepkit.dictionaries.finetuning import Finetuning, Trial
 from sepkit.dictionaries.learner import Progress
 from sepkit.dictionaries.library import Library, Training, unexplained, utterances_of
+from sepkit.dictionaries.source_model import SourceModel
 from sepkit.dsp.recording import Recording
 from sepkit.dsp.tensors import generator, shuffled
 from sepkit.errors import InputError, require, require_seed
@@ -33,7 +34,7 @@ from sepkit.io.known import read_examples
 from sepkit.pipeline.machine import choose_device
 from sepkit.pipeline.request import check_layout, choose_solver
 from sepkit.pulses.examples.reading import read
-from sepkit.reporting.board import atom_sheet, pruning_curve
+from sepkit.reporting.board import atom_sheet, log_histogram, pruning_curve
 
 CHECKPOINT_S = 1.0
 MOST_FILES = 400
@@ -96,7 +97,7 @@ def watched(run: Run, steps: Iterator[Progress], first: int, total: int) -> Iter
     for progress in tqdm(steps, initial=first, total=total, unit="step", leave=False, disable=None):
         run.board.writer.add_scalar("convergence/loss", float(progress.loss), progress.step)
         if progress.step % (1 + total // 20) == 0:
-            run.board.histogram("block_error/training", progress.errors, progress.step)
+            run.board.add(log_histogram("block_error/training", progress.errors), progress.step)
         yield progress
 
 
@@ -125,6 +126,15 @@ def training_of(config: dict[str, Any]) -> Training:
     return Training(**{x.name: config[x.name] for x in fields(Training)})
 
 
+def show_model(run: Run, model: SourceModel, curve: dict[str, Any]) -> None:
+    """The charts that a model's file holds all that is needed for."""
+    for size, error in zip(curve["sizes"], curve["errors"], strict=True):
+        run.board.writer.add_scalar("pruning/held-out error against atoms", error, size)
+    (plot := pruning_curve(curve["sizes"], curve["errors"], len(model.atoms))).save(run.folder / "pruning.png")
+    run.board.picture("pruning/curve", plot)
+    run.board.picture("atoms/kept", atom_sheet(model.atoms))
+
+
 def train_source(run: Run) -> Verdict:
     config, named = run.config, paths(run.config["input"])
     settings, seed = training_of(config), config["seed"]
@@ -132,6 +142,7 @@ def train_source(run: Run) -> Verdict:
     path = model_path(run, named[0].resolve().stem if named else "example")
     fingerprint = fingerprint_of(files, asdict(settings), config["solver"], seed)
     if facts := finished(path, "source", fingerprint, overwrite=config["overwrite"]):
+        show_model(run, models.load_model(path), facts["pruning"])
         return Verdict(facts["figures"], path.parent)
     device = choose_device(config["device"])
     library = Library.of(*read_utterances(files, device), settings, seed)
@@ -152,13 +163,9 @@ def train_source(run: Run) -> Verdict:
     )
     checkpoint.path.unlink(missing_ok=True)
 
-    for size, error in zip(reduction.sizes, reduction.errors, strict=True):
-        run.board.writer.add_scalar("pruning/held-out error against atoms", error, size)
-    (plot := pruning_curve(reduction, len(model.atoms))).save(run.folder / "pruning.png")
-    run.board.picture("pruning/curve", plot)
-    run.board.picture("atoms/kept", atom_sheet(model.atoms))
+    show_model(run, model, curve)
     run.board.histogram("atom_usage/share of held-out frames", (codes != 0).float().mean(0))
-    run.board.histogram("block_error/held out", errors)
+    run.board.add(log_histogram("block_error/held out", errors))
     log.info(
         "Kept %d of %d atoms; held-out error %.4f.", len(model.atoms), len(reduction.atoms), figures["held_out_error"]
     )

@@ -21,6 +21,8 @@ from sepkit.io.files import RESULT_MARK, sha256, sync
 FORMAT_VERSION = 2
 SUMMARY = "summary.json"
 EXPORT, REPORT_FILES = SUBFOLDERS = "export", "report_files"
+CHARTS = ".charts"
+"""What TensorBoard shows of a result, for later runs that keep it. A result is whole without it."""
 GIVEN = "given-events"
 """The stem of a result's copy of the table that it was made from."""
 SUMMARY_KEYS = {"fingerprint", "input", "files", "versions", "audio", "pulses", "scores", "timing", "warnings"}
@@ -70,7 +72,8 @@ def _checksum(summary: dict[str, Any]) -> str:
 
 def write_summary(folder: Path, summary: dict[str, Any]) -> dict[str, Any]:
     """Write the summary last, with what is needed to tell later whether any file, itself included, has changed."""
-    written = {x: {"bytes": (folder / x).stat().st_size, "sha256": sha256(folder / x)} for x in summary["files"]}
+    names = [*summary["files"], *[CHARTS] * (folder / CHARTS).exists()]
+    written = {x: {"bytes": (folder / x).stat().st_size, "sha256": sha256(folder / x)} for x in names}
     summary = json.loads(json.dumps(summary | {"written": written}))
     summary["checksum"] = _checksum(summary)
     (folder / SUMMARY).write_text(json.dumps(summary, indent=2), "utf-8")
@@ -84,6 +87,11 @@ def _unchanged(folder: Path, name: str, summary: dict[str, Any], *, thorough: bo
     path, record = folder / name, summary["written"].get(name)
     fits = record and path.is_file() and path.stat().st_size == record["bytes"]
     return bool(fits and (not thorough or sha256(path) == record["sha256"]))
+
+
+def stored_charts(folder: Path, summary: dict[str, Any]) -> bytes:
+    """Nothing, if the result has none or they are damaged."""
+    return (folder / CHARTS).read_bytes() if _unchanged(folder, CHARTS, summary) else b""
 
 
 def fault(folder: Path, summary: dict[str, Any], *, thorough: bool = True) -> str:

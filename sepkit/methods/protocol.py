@@ -25,6 +25,7 @@ class Given:
         events: Pulses to remove in place of those that would be detected. A method gets those in the part that it
             separates, timed from that part's start; and only if its class sets `takes_events`.
         images: Give each source of a mixture as all channels hear it, and not as one channel.
+        staged: The stems will be scored, so their earlier stages are worth what they cost.
     """
 
     examples: tuple[Example, ...] = ()
@@ -38,6 +39,7 @@ class Given:
     spans: dict[str, tuple[float, float]] = field(default_factory=dict)
     events: PulseTable | None = None
     images: bool = False
+    staged: bool = False
 
     @property
     def many_sources(self) -> bool:

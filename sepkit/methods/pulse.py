@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
+import torch
 from torch import Tensor
 
 from sepkit.dsp.events import Events
@@ -15,7 +16,7 @@ from sepkit.pulses.detect.stage import detect_pulses
 from sepkit.pulses.learn.stage import learn_source
 from sepkit.pulses.listed.fitting import as_given, fit_listed
 from sepkit.pulses.listed.stage import Listed, learn_listed
-from sepkit.pulses.remove.stage import remove_pulses
+from sepkit.pulses.remove.stage import REPEATING, VARYING, remove_pulses
 from sepkit.pulses.source import Source
 
 
@@ -48,7 +49,7 @@ class Pulse:
         # The margin holds the neighbours that vouch for a pulse at the block's edge.
         margin_s = min(15.0, max(1.0, 3 * source.period))
         blocks = Blocks.lasting(self.block_s, margin_s, recording.rate, abreast=True, placed=True)
-        return FittedPulse(source, events, noise, blocks, notes)
+        return FittedPulse(source, events, noise, blocks, notes, given.staged)
 
 
 def _notes_on_listed(listed: Listed, noise: Noise | None) -> Notes:
@@ -59,6 +60,16 @@ def _notes_on_listed(listed: Listed, noise: Noise | None) -> Notes:
     return replace(notes, details=notes.details | {"decisions": decisions}, warnings=notes.warnings + listed.warnings)
 
 
+def _stages(audio: Tensor, shares: dict[str, Tensor]) -> dict[str, dict[str, Tensor]]:
+    """The stems as more and more is taken out. The result lacks any steady sound as well."""
+    removed = {
+        "nothing removed": torch.zeros_like(audio),
+        "what the pulses share": shares[REPEATING],
+        "and what varies": shares[REPEATING] + shares[VARYING],
+    }
+    return {stage: {"known": known, "background": audio - known} for stage, known in removed.items()}
+
+
 @dataclass(frozen=True)
 class FittedPulse:
     source: Source
@@ -66,14 +77,17 @@ class FittedPulse:
     noise: Noise | None
     blocks: Blocks
     notes: Notes
+    staged: bool = False
 
     def apply(self, audio: Tensor, start: int) -> Parts:
         source = self.source
         listed = None if self.listed is None else self.listed.moved(-start / source.rate)
         pulses = detect_pulses(source, audio) if listed is None else fit_listed(source, audio, listed)
-        known, pulses = remove_pulses(source, audio, pulses, relabel=listed is None)
+        shares = {name: torch.zeros_like(audio) for name in (REPEATING, VARYING)} if self.staged else None
+        known, pulses = remove_pulses(source, audio, pulses, relabel=listed is None, shares=shares)
         events = source.events(pulses)
         events = events if listed is None else as_given(events, listed, audio.shape[-1] / source.rate)
         stems = {"known": known, "background": audio - known}
+        stages = _stages(audio, shares) if shares else {}
         curves = {"evidence of each pulse": pulses.evidence[:1000].tolist()}
-        return denoised(Parts(stems, stems["background"], events, curves=curves), self.noise, source.rate)
+        return denoised(Parts(stems, stems["background"], events, stages, curves), self.noise, source.rate)

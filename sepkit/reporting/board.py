@@ -1,39 +1,33 @@
 """Write separations and training runs to TensorBoard. Tags are the same for every method, so runs overlay."""
 
 import io
-from collections.abc import Mapping
-from dataclasses import dataclass
+import struct
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from PIL import Image, ImageDraw
+from tensorboard.compat.proto.summary_pb2 import HistogramProto, Summary, SummaryMetadata
 from torch import Tensor
 from torch.nn import functional
 from torch.utils.tensorboard import SummaryWriter
+from torch.utils.tensorboard import summary as summaries
 
-from sepkit.dictionaries.library import Reduction
 from sepkit.methods.protocol import Notes
 from sepkit.reporting.overview import Overview
 
 MOST_ATOMS, CELL = 64, (120, 48)
 MOST_POINTS = 200
+LOG_RANGE, N_BINS = (-9.0, 0.0), 90
+"""An error per sample lies between float32's rounding and full scale. Three bins make one of TensorBoard's thirty."""
+TRACE = 1e-9
+HEADER = struct.Struct("<II")
 
 
-@dataclass(frozen=True)
-class BoardData:
-    """What TensorBoard shows of one file; `errors` is each stem's per-block error at each stage."""
-
-    overview: Overview
-    pictures: dict[str, Image.Image]
-    errors: dict[str, list[Tensor]]
-
-    @classmethod
-    def of(cls, overview: Overview, notes: Notes, errors: dict[str, list[Tensor]]) -> "BoardData":
-        shapes = notes.atoms | {
-            f"templates {stage}": torch.cat([x for _, x in own]) for stage, own in notes.templates.items()
-        }
-        return cls(overview, {name: atom_sheet(atoms) for name, atoms in shapes.items() if len(atoms)}, errors)
+def printable(text: str) -> str:
+    """A file's name may hold bytes that are not UTF-8, which TensorBoard's strings must be."""
+    return text.encode(errors="replace").decode()
 
 
 def atom_sheet(atoms: Tensor) -> Image.Image:
@@ -49,6 +43,69 @@ def atom_sheet(atoms: Tensor) -> Image.Image:
     return sheet
 
 
+Chart = tuple[int, Summary]
+"""A step, and what is shown at it."""
+
+
+def log_histogram(tag: str, errors: Tensor, about: str = "") -> Summary:
+    """The errors' logarithms on the same bins in every run. Those beyond either end count in the last bin there.
+
+    TensorBoard draws any bins on a linear axis, so it is given the logarithms themselves.
+    """
+    logs = errors[~errors.isnan()].cpu().double().log10().clamp(*LOG_RANGE)
+    counts = logs.histc(N_BINS, *LOG_RANGE).tolist()
+    # It also trims empty bins from both ends, which would give each histogram its own range again.
+    counts[0], counts[-1] = max(counts[0], TRACE), max(counts[-1], TRACE)
+    low, high = LOG_RANGE
+    bins = HistogramProto(
+        min=low,
+        max=high,
+        num=len(logs),
+        sum=float(logs.sum()),
+        sum_squares=float(logs.square().sum()),
+        bucket_limit=[low + (high - low) * (k + 1) / N_BINS for k in range(N_BINS)],
+        bucket=counts,
+    )
+    described = SummaryMetadata(summary_description=f"log₁₀ of the error in each block. {about}".strip())
+    return Summary(value=[Summary.Value(tag=tag, histo=bins, metadata=described)])
+
+
+def _picture(tag: str, image: Image.Image) -> Summary:
+    pixels = torch.frombuffer(bytearray(image.convert("RGB").tobytes()), dtype=torch.uint8)
+    return summaries.image(tag, pixels.view(image.height, image.width, 3), dataformats="HWC")
+
+
+def score_charts(scores: Mapping[str, Any] | None) -> Iterator[Chart]:
+    """The SNR after each stage, and which stage each step is."""
+    for step, (stage, stems) in enumerate(scores["snr_db_by_stage"].items() if scores else []):
+        yield from ((step, summaries.scalar(f"snr_db/{stem}", value)) for stem, value in stems.items())
+        yield step, summaries.text("stage", stage)
+
+
+def separation_charts(
+    overview: Overview, notes: Notes, scores: Mapping[str, Any] | None, errors: dict[str, list[Tensor]]
+) -> Iterator[Chart]:
+    """Steps count a method's stages and iterations. `errors` is each stem's per-block error at each stage."""
+    for name, curve in overview.curves.items():
+        for step in range(0, len(curve), 1 + len(curve) // MOST_POINTS):
+            yield step, summaries.scalar(f"convergence/{name}", curve[step])
+    yield 0, log_histogram("block_misfit/model", torch.cat(overview.misfits))
+    steps = "; ".join(f"{step}: {stage}" for step, stage in enumerate(scores["snr_db_by_stage"] if scores else []))
+    for stem, stages in errors.items():
+        yield from ((step, log_histogram(f"block_error/{stem}", x, f"Step {steps}.")) for step, x in enumerate(stages))
+    yield from score_charts(scores)
+    shapes = {f"templates {stage}": torch.cat([x for _, x in own]) for stage, own in notes.templates.items()}
+    yield from ((0, _picture(f"atoms/{name}", atom_sheet(x))) for name, x in (notes.atoms | shapes).items() if len(x))
+    for name, colours, audio in zip(overview.names, overview.spectrograms(), overview.playable(), strict=True):
+        yield 0, summaries.image(f"spectrogram/{name}", colours, dataformats="HWC")
+        yield 0, summaries.audio(f"audio/{name}", functional.pad(audio, (0, 1)), overview.rate)
+
+
+def packed(charts: Iterable[Chart]) -> bytes:
+    """As a worker hands them on, and as a result keeps them for the runs that find it made."""
+    return b"".join(HEADER.pack(step, chart.ByteSize()) + chart.SerializeToString() for step, chart in charts)
+
+
 class Board:
     """One run's event file."""
 
@@ -58,45 +115,34 @@ class Board:
     def close(self) -> None:
         self.writer.close()
 
+    def add(self, chart: Summary, step: int = 0) -> None:
+        assert self.writer.file_writer
+        self.writer.file_writer.add_summary(chart, step)
+
     def histogram(self, tag: str, values: Tensor, step: int = 0) -> None:
         if len(values := values[values.isfinite()]):
             self.writer.add_histogram(tag, values.cpu(), step)
 
     def picture(self, tag: str, image: Image.Image, step: int = 0) -> None:
-        pixels = torch.frombuffer(bytearray(image.convert("RGB").tobytes()), dtype=torch.uint8)
-        self.writer.add_image(tag, pixels.view(image.height, image.width, 3), step, dataformats="HWC")
+        self.add(_picture(tag, image), step)
 
-    def separation(self, board_data: BoardData, scores: Mapping[str, Any] | None, suffix: str) -> None:
-        """Steps count a method's stages and iterations. `suffix` tells a batch's files apart."""
-        overview, writer = board_data.overview, self.writer
-        for name, curve in overview.curves.items():
-            for step in range(0, len(curve), 1 + len(curve) // MOST_POINTS):
-                writer.add_scalar(f"convergence/{name}{suffix}", curve[step], step)
-        self.histogram(f"block_misfit/model{suffix}", torch.cat(overview.misfits))
-        for stem, stages in board_data.errors.items():
-            for step, errors in enumerate(stages):
-                self.histogram(f"block_error/{stem}{suffix}", errors, step)
-        for step, stems in enumerate(scores["snr_db_by_stage"].values() if scores else []):
-            for stem, value in stems.items():
-                writer.add_scalar(f"snr_db/{stem}{suffix}", value, step)
-        for name, picture in board_data.pictures.items():
-            self.picture(f"atoms/{name}{suffix}", picture)
-        for name, colours, audio in zip(overview.names, overview.spectrograms(), overview.playable(), strict=True):
-            writer.add_image(f"spectrogram/{name}{suffix}", colours, 0, dataformats="HWC")
-            writer.add_audio(f"audio/{name}{suffix}", functional.pad(audio, (0, 1)), 0, overview.rate)
-
-    def settings(self, values: Mapping[str, Any], figures: dict[str, float]) -> None:
-        """Fill the HParams tab."""
-        plain = {key: x if isinstance(x, bool | int | float) else str(x) for key, x in values.items() if x is not None}
-        self.writer.add_hparams(plain, figures, run_name=".")
+    def replay(self, charts: bytes, suffix: str = "") -> None:
+        """Show `packed` charts. `suffix` tells a batch's files apart."""
+        file = io.BytesIO(charts)
+        while header := file.read(HEADER.size):
+            step, size = HEADER.unpack(header)
+            chart = Summary.FromString(file.read(size))
+            for value in chart.value:
+                value.tag += printable(suffix)
+            self.add(chart, step)
 
 
-def pruning_curve(reduction: Reduction, chosen: int) -> Image.Image:
+def pruning_curve(sizes: list[int], errors: list[float], chosen: int) -> Image.Image:
     from matplotlib.figure import Figure  # slow to import, and only training plots
 
     figure = Figure(figsize=(6, 3.5), layout="tight")
     axes = figure.subplots()
-    axes.plot(reduction.sizes, reduction.errors, ".-")
+    axes.plot(sizes, errors, ".-")
     axes.axvline(chosen, color="tab:red", label=f"kept: {chosen}")
     axes.set(xlabel="atoms", ylabel="held-out decomposition error", ylim=(0, None))
     axes.legend()
