@@ -7,6 +7,7 @@ import torch
 import sepkit
 from sepkit.methods import Pulse
 from tests.helpers import RATE, ring, scene_at, snr, stun
+from tests.second_device import FAR, SecondDevice, is_far
 
 DEAF = Pulse(sensitivity=1e-200)
 BEEP = {"beep": ring(1500, 0.06, 0.24)}
@@ -82,6 +83,15 @@ def test_sounds_that_never_repeat_exactly_are_timed_by_their_pattern():
     result = sepkit.separate(audio, RATE, known={"hiss": hisses[-1]}, events=marks)
     assert np.std(result.events.rows["time_s"] - starts.numpy() / RATE) < 0.003
     assert snr(scene.background, result.stems["background"]) > snr(scene.background, audio) + 8
+
+
+@pytest.mark.parametrize("aided", [False, True])
+def test_a_list_is_obeyed_on_another_device(aided):
+    scene = stun(1.5)
+    audio, known = torch.stack([scene.mixture, scene.mixture.roll(3)]), scene.examples if aided else None
+    with SecondDevice():
+        result = sepkit.separate(audio.to(FAR), RATE, known=known, events=rows_of(scene), method=DEAF)
+    assert len(result.events) == len(scene.kinds) and is_far(result.stems["known"])
 
 
 def test_silence_and_the_recordings_very_ends_may_be_listed():
