@@ -7,7 +7,8 @@ from sepkit.methods.protocol import Parts
 from sepkit.pipeline.streaming import Piece
 from sepkit.reporting.clock import clock, ticks
 from sepkit.reporting.overview import COLUMNS, RANGE_DB, ROWS, Overview
-from sepkit.reporting.preview import BASE, BLOCK, encoded
+from sepkit.reporting.preview import BASE, BLOCK, Preview, encoded
+from tests.second_device import FAR, SecondDevice
 
 RATE = 8000
 
@@ -51,6 +52,19 @@ def test_the_preview_takes_a_byte_a_sample_and_next_to_nothing_for_silence():
     loud = torch.stack([torch.randn(100 * BLOCK), torch.ones(100 * BLOCK), (-1.0) ** torch.arange(100 * BLOCK)])
     data = encoded(torch.cat([loud, torch.zeros(3, 900 * BLOCK)], 1))[1]
     assert len(data) < 1.2 * loud.numel() and min(data) >= 1 and max(data) <= BASE
+
+
+def test_the_pictures_and_the_preview_are_the_same_from_a_second_device(tmp_path):
+    audio = torch.randn(2, 5000)
+
+    def made(audio):
+        preview = Preview(tmp_path)
+        preview.add(Piece(0, audio, Parts({"half": audio / 2}, audio)))
+        return overview_of(audio, cuts=(2000,)).spectrograms().numpy().tobytes(), preview.described()
+
+    with SecondDevice():
+        far = made(audio.to(FAR))
+    assert far == made(audio)
 
 
 def test_times_read_as_hours_minutes_and_seconds():

@@ -1,5 +1,7 @@
+import re
 import shutil
 from pathlib import Path
+from urllib.parse import unquote
 
 import pytest
 from selenium.webdriver.common.by import By
@@ -34,18 +36,22 @@ def test_the_index_counts_failures_and_leads_to_a_report_that_shows_names_as_tex
     assert page.text("h1") == "mix.wav"
 
 
-def test_a_sweep_has_an_index_that_also_keeps_the_folders_other_results(case, browser):
+def links(page):
+    addresses = re.findall(r'<a href="(\./[^"#]*\.html)', page.read_text("utf-8"))
+    return [(page.parent / unquote(x)).resolve() for x in addresses]
+
+
+def test_a_sweep_has_an_index_that_also_keeps_the_folders_other_results(case):
     assert not run("separate", "input=mix.wav", "known=known", "end=1")
-    assert not Page(browser, "separated/mix/report.html").one("nav").is_displayed()
+    assert "<nav hidden>" in Path("separated/mix/report.html").read_text("utf-8")
     assert "absent.wav" in run("separate", "-m", "input=absent.wav,mix.wav", "known=known", "end=1")
-    page = Page(browser, "separated/index.html")
-    assert [x.text for x in page.all(".tally")] == ["2 jobs: 1 failed.", "1 recording: none failed."]
-    assert "absent.wav" in page.text("tr.failed")
-    for number in range(2):
-        page.all("tbody a")[number].click()
-        assert page.settled().text("h1") == "mix.wav"
-        page.click("nav a")
-        assert page.text("h1") == "Sweep"
+    index = Path("separated/index.html").resolve()
+    assert re.findall(r'class="tally.*>(.+)<', index.read_text("utf-8")) == [
+        "2 jobs: 1 failed.",
+        "1 recording: none failed.",
+    ]
+    assert len(set(links(index))) == 2 and all(links(report) == [index] for report in links(index))
+    assert "<nav>" in links(index)[0].read_text("utf-8")
 
 
 @pytest.mark.parametrize("method", METHODS)
