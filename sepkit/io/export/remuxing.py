@@ -160,8 +160,11 @@ def _copy_of(stream: Stream, output: OutputContainer) -> Stream:
     new = output.add_stream_from_template(stream, opaque=True)
     _describe(new, stream)
     if isinstance(stream, av.VideoStream) and isinstance(new, av.VideoStream) and stream.codec_context:
-        # Apple's players take HEVC only under its tag hvc1, and a ProRes tag names the profile.
-        if output.format.name in MP4 and stream.container.format.name.startswith("mov") and not is_cover(stream):
+        # Apple's players take HEVC only under its tag hvc1, and in ProRes or an AVI the tag picks the decoder.
+        old = stream.container.format.name
+        if (
+            output.format.name in MP4 if old.startswith("mov") else output.format.name == old == "avi"
+        ) and not is_cover(stream):
             new.codec_context.codec_tag = stream.codec_context.codec_tag
         if stream.sample_aspect_ratio:
             new.codec_context.sample_aspect_ratio = stream.sample_aspect_ratio

@@ -27,12 +27,16 @@ def jpeg():
     return picture.getvalue()
 
 
-def media(path, codecs, *, audio=NOISE, rate=RATE, video=None, late_s=0.0, cover=False, options=None, **metadata):
+def media(
+    path, codecs, *, audio=NOISE, rate=RATE, video=None, tag=None, late_s=0.0, cover=False, options=None, **metadata
+):
     """A file with an audio track for each codec, and perhaps a picture or a cover."""
     layout = "stereo" if len(audio) == 2 else "mono"
     with av.open(path, "w", container_options=options) as file:
         file.metadata.update({"title": "Tür 3"} | metadata)
         picture = video and file.add_stream(video, 25, width=32, height=32, pix_fmt="yuv420p")
+        if tag:
+            picture.codec_context.codec_tag = tag
         tracks = [file.add_stream(codec, rate, layout=layout, bit_rate=64_000 * len(audio)) for codec in codecs]
         if cover:
             art = file.add_stream("mjpeg", width=16, height=16, pix_fmt="yuvj420p")
@@ -103,6 +107,12 @@ def test_streams_tags_and_sync_are_kept(tmp_path, name, codecs, options, least_d
     before, after = contents(path, number), contents(new, number)
     assert after[:2] == before[:2] and after[2] == pytest.approx(before[2], abs=1 / RATE)
     assert new.stat().st_size == pytest.approx(path.stat().st_size, rel=0.3)
+
+
+@pytest.mark.parametrize(("name", "codec", "tag"), [("a.avi", "mpeg4", "XVID"), ("a.mov", "mpeg2video", "xdv2")])
+def test_the_pictures_codec_tag_is_kept(tmp_path, name, codec, tag):
+    with av.open(exported(media(tmp_path / name, ["pcm_s16le"], video=codec, tag=tag))[0]) as file:
+        assert file.streams.video[0].codec_context.codec_tag == tag
 
 
 def test_vorbis_stays_vorbis(tmp_path):
