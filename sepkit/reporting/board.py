@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 from PIL import Image, ImageDraw
-from tensorboard.compat.proto.summary_pb2 import HistogramProto, Summary, SummaryMetadata
+from tensorboard.compat.proto.summary_pb2 import HistogramProto, Summary
+from tensorboard.plugins.histogram.metadata import create_summary_metadata
 from torch import Tensor
 from torch.nn import functional
 from torch.utils.tensorboard import SummaryWriter
@@ -66,7 +67,7 @@ def log_histogram(tag: str, errors: Tensor, about: str = "") -> Summary:
         bucket_limit=[low + (high - low) * (k + 1) / N_BINS for k in range(N_BINS)],
         bucket=counts,
     )
-    described = SummaryMetadata(summary_description=f"log₁₀ of the error in each block. {about}".strip())
+    described = create_summary_metadata(None, f"log₁₀ of the error in each block. {about}".strip())
     return Summary(value=[Summary.Value(tag=tag, histo=bins, metadata=described)])
 
 
