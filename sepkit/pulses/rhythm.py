@@ -17,6 +17,7 @@ N_BINS = math.ceil(math.log(LONGEST_S / SHORTEST_S) / BIN)
 REACH = 10
 """How many earlier pulses each one may follow."""
 SWEEPS = 8
+FEWEST_IN_RHYTHM = 5
 LEAST_STRAY_RATE = 0.02
 MOST_FOR_THE_BEAT = 5.0
 """Log odds, since some other sound may happen to keep the same beat."""
@@ -64,7 +65,7 @@ class Rhythm:
         """Learn from sorted times in seconds, by expectation-maximisation over who follows whom."""
         count = len(times)
         strays = cls(stray_rate=max(LEAST_STRAY_RATE, count / duration))
-        if count < 5:
+        if count < FEWEST_IN_RHYTHM:
             return strays
         index, intervals = _earlier(times, indices(count, times))
         bins, real, centres = _bins(intervals), (intervals > SHORTEST_S) & (intervals < LONGEST_S), _centres(times)
@@ -94,6 +95,12 @@ class Rhythm:
             LEAST_STRAY_RATE, min(1 - steadiness, float((links.sum(1) < 0.3).sum()) / count) * count / duration / 2
         )
         return cls(counts / (count * BIN * centres), stray_rate, period, steadiness)
+
+    @classmethod
+    def with_gaps(cls, gaps: Tensor) -> "Rhythm":
+        """That of a source which goes on repeating these few intervals."""
+        times = gaps[:REACH].double().repeat(2 * FEWEST_IN_RHYTHM).cumsum(0)
+        return cls.of(times, float(times[-1])) if len(gaps) else cls()
 
     def log_odds(self, times: Tensor, support: Tensor) -> Tensor:
         """Log odds that each candidate is a pulse.

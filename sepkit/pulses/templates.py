@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sepkit.dsp.framing import delay, fast_size, place_at
+from sepkit.dsp.framing import delay, fade, fast_size, place_at
 from sepkit.dsp.tensors import chunk_rows, indices, tiny
 from sepkit.pulses.fits import Fits
 
@@ -50,6 +50,11 @@ class Templates:
 
     def sized(self, length: int) -> "Templates":
         return replace(self, waves=functional.pad(self.waves, (0, length - self.length)))
+
+    def head(self, seconds: float) -> "Templates":
+        """Faded out by this long after the onset."""
+        size = min(self.length, self.lead + round(seconds * self.rate))
+        return replace(self, waves=self.waves[..., :size] * fade(2 * size, size // 3, self.waves)[size:])
 
     def trimmed(self, share: float = 1e-6) -> "Templates":
         """Without the tail that holds only this share of the energy."""

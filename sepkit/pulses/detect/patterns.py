@@ -61,6 +61,11 @@ class Scores:
         return pulse.log() + above.clamp(min=0) + math.log(2 * self.tail / self.per_second)
 
 
+def near(count: int, frames: Tensor, radius: int) -> Tensor:
+    marks = torch.zeros(count, dtype=torch.float32, device=frames.device).index_fill_(0, frames.clamp(0, count - 1), 1)
+    return functional.max_pool1d(marks[None], 2 * radius + 1, 1, radius)[0] > 0
+
+
 def strongest(score: Tensor, radius: int) -> Tensor:
     """The frames of a (n_frames,) score's positive peaks."""
     return (peaks(score, max(NEAREST, radius)) & (score > 0)).nonzero()[:, 0]
@@ -156,7 +161,7 @@ def onset_frames(heard: Spectrogram, pulses: Fits) -> Tensor:
 
 
 def moved(scores: Tensor, frames: int) -> Tensor:
-    return functional.pad(scores, (frames, -frames))
+    return functional.pad(scores, (max(0, frames), max(0, -frames))).narrow(-1, max(0, -frames), scores.shape[-1])
 
 
 def extent(pattern: Tensor, anchor: int) -> tuple[int, int, int]:

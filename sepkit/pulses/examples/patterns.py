@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sepkit.dsp.tensors import tiny
-from sepkit.pulses.detect.patterns import strongest
+from sepkit.dsp.tensors import indices, tiny
+from sepkit.pulses.detect.patterns import near, strongest
 from sepkit.pulses.examples.reading import MOST_KINDS
-from sepkit.pulses.learn.patterns import LONGEST_S, SHORTEST, near, onsets
-from sepkit.pulses.spectrogram import BEFORE, Spectrogram, as_levels, band_powers, score_of
+from sepkit.pulses.learn.patterns import LONGEST_S, SHORTEST, onsets
+from sepkit.pulses.spectrogram import BEFORE, RECENT, Spectrogram, as_levels, band_powers, score_of
 
 LEVELS_DB = (20.0, 30.0, 40.0, 50.0)
 """Over the recording's floor, at which an example's peak is tried."""
@@ -51,12 +51,23 @@ def seeds_in(audio: Tensor, heard: Spectrogram, *, marked: bool) -> list[Seed]:
         size = max(SHORTEST, BEFORE + frames)
         cuts = functional.pad(levels, (BEFORE, size)).unfold(-1, size, 1)
         marks = torch.cat(kinds).sort().values - PAD
-        return Seed(torch.stack([cuts[:, :, x[:32]].median(2).values for x in kinds]), marks, marks.diff() / per_s)
+        steps = marks.diff() if all(len(x) > 1 for x in kinds) else kinds[0].diff()  # a lone sound is off the beat
+        steps = steps[: 0 if marked and len(steps) < 2 else None]  # two sounds in a mark may be one pulse
+        return Seed(torch.stack([cuts[:, :, x[:32]].median(2).values for x in kinds]), marks, steps / per_s)
 
-    kinds = _kinds(own, (ratios * heard.floor).sum(0))
+    kinds = _kinds(own, powers := (ratios * heard.floor).sum(0))
     marks = torch.cat(kinds).sort().values
     stretch = any(len(x) > 2 or (len(x) == 2 and x.diff()[0] > APART_S * per_s) for x in kinds)
     seeds = [seed(kinds, min(HEAD, int(marks.diff().median()) - 2))] if stretch else []
+    if (not stretch or len(kinds) > 1) and len(marks) > 1:
+        # A tick and a tock, or ticks that vary, may be one kind after all.
+        apart = marks[marks.diff(prepend=marks[:1] - per_s) > APART_S * per_s]
+        before, after = (
+            powers[(apart[:, None] + indices(RECENT, apart) + x).clamp(0, len(powers) - 1)].mean(1)
+            for x in (-BEFORE, 0)
+        )
+        apart = apart[after - 2 * before > 0.1 * after.max()]  # a tone's end is a change too
+        seeds += [seed([apart], HEAD)] if len(apart) > 1 else []
     if last - first <= (2 * APART_S if stretch else LONGEST_S) * per_s:
         seeds.append(seed([marks.new_tensor([first])], last - first + 4))
     if not seeds or (marked and not stretch):

@@ -2,26 +2,31 @@
 
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from sepkit.dsp.framing import cut_at, fade
-from sepkit.dsp.tensors import indices
+from sepkit.dsp.recording import Example
+from sepkit.dsp.tensors import indices, tiny
 from sepkit.pulses.detect.stage import detect_part
 from sepkit.pulses.examples.patterns import seeds_in
+from sepkit.pulses.examples.reading import MOST_COMPARED, MOST_KINDS, compare, read
 from sepkit.pulses.fits import Fits
 from sepkit.pulses.learn import coherent
 from sepkit.pulses.learn.presence import PRESENT, Presence
 from sepkit.pulses.learn.search import CLICK_S, SURE, Looks, PatternLook, Sample, Search, is_click
+from sepkit.pulses.learn.waveforms import Detection
+from sepkit.pulses.remove.stage import BEFORE_S
 from sepkit.pulses.remove.steady import Lines
 from sepkit.pulses.remove.variances import EXAMPLE_LEAD_S
 from sepkit.pulses.source import Part, PatternPart, WaveformPart
 from sepkit.pulses.spectrogram import Spectrogram
-from sepkit.pulses.templates import LONGEST_S, Templates
+from sepkit.pulses.templates import LONGEST_S, Templates, together
 
 DIRECT_S = 0.012
 """Of an example, what is taken for the direct sound."""
-EXACT = 0.04
-"""A waveform repeats if it leaves less than this share of its clearest pulses."""
+EXACT, NEARLY_EXACT = 0.05, 0.2
+"""A waveform repeats if it leaves less than this share of its clearest pulses, and this share of nearly all."""
 
 
 def _pattern_part(search: Search, sample: Sample, look: PatternLook) -> PatternPart:
@@ -63,10 +68,7 @@ def _dry(search: Search, names: tuple[str, ...]) -> Templates | None:
     if not given or len(set(names)) < max(2, len(names)) or not is_click(given):
         return None
     waves = given.waves[[given.names.index(name) for name in names]]
-    size = min(given.length, given.lead + round(DIRECT_S * given.rate))
-    return Templates(
-        waves[..., :size] * fade(2 * size, size // 3, waves)[size:] / waves.norm(dim=-1).max(), names, given.rate
-    )
+    return Templates(waves / waves.norm(dim=-1).max(), names, given.rate).head(DIRECT_S)
 
 
 def _same_pulses(waveform: Fits, pattern: Fits, part: PatternPart, own_period: float) -> bool:
@@ -86,23 +88,15 @@ def _repeats_exactly(exact: WaveformPart, pattern: PatternPart, audio: Tensor) -
     pulses = detect_part(exact, audio)
     if not len(pulses) or not _same_pulses(pulses, detect_part(pattern, audio), pattern, exact.period):
         return False
-    templates, turned = exact.detector.templates, exact.turned(audio)
-    sound = templates.render(pulses, audio.shape[-1])
-    size = (
-        min(
-            max(templates.reach(0.9), pattern.lasts),
-            int(pulses.time.diff().median()) if len(pulses) > 1 else audio.shape[-1],
-        )
-        + templates.lead
-    )
-    starts = pulses.time[:200].long() - templates.lead
-    whole, left, before = (
-        cut_at(x[0].diff(), starts - back, size).var(-1)
-        for x, back in ((sound, 0), (turned - sound, 0), (turned - sound, 3 * size))
-    )
-    missed = (left - 2 * before.minimum(before.median())) / whole
-    lacks_a_kind = len(pattern.templates.names) > len(templates.names) and missed.quantile(0.85) > 0.25
-    return exact.dry is not None or bool(missed.quantile(0.25) < EXACT and not lacks_a_kind)
+    templates, starts = exact.detector.templates, pulses.time[:200].long() - exact.templates.lead
+    gap = int(pulses.time.diff().median()) if len(pulses) > 1 else audio.shape[-1]
+    size = min(max(exact.lasts, pattern.lasts), gap) + templates.lead
+    sound = templates.render(pulses, audio.shape[-1])[0].diff()
+    rest, whole = exact.turned(audio)[0].diff() - sound, cut_at(sound, starts, size).var(-1)
+    left, early, before, after = (cut_at(rest, starts + step * size, size).var(-1) for step in (0, -3, -1, 1))
+    at_best = ((left - 2 * early.minimum(early.median())) / whole).quantile(0.25)
+    at_worst = ((left - 3 * before.maximum(after)) / whole).quantile(0.85)
+    return exact.dry is not None or bool(at_best < EXACT and at_worst < NEARLY_EXACT)
 
 
 def _is_beating(sample: Sample, presence: Presence) -> bool:
@@ -120,21 +114,48 @@ def _vouched(looks: Looks) -> float:
     return presence.log_odds
 
 
+def _waveform_part(search: Search, sample: Sample, look: Detection, channel: int, *, cluster: bool) -> WaveformPart:
+    part = coherent.learn_waveforms(sample.audio, look, channel, cluster=cluster)
+    dry, examples = _dry(search, part.templates.names), _shown(search, sample, part.lasts)
+    return replace(part, dry=dry, examples=examples, variation=search.by_pattern)
+
+
+def _waveform_of(pattern: PatternPart, search: Search, sample: Sample) -> WaveformPart | None:
+    """From the pattern's cleanest pulses, if those are clicks and alike: the example may not have shown them well."""
+    names, rate = set(pattern.templates.names), sample.rate
+    if len(names) > 1 or pattern.lasts > 2 * CLICK_S * rate or len(pulses := detect_part(pattern, sample.audio)) < 6:
+        return None
+    audio, lead = coherent.normalised(sample.audio)[0], round(BEFORE_S * rate)
+    audio, size = audio[audio.std(-1).argmax()], pattern.lasts + 2 * lead
+    own, *around = (cut_at(audio, pulses.time.long() - lead + step, size) for step in (0, -size, size))
+    rise = own.var(-1) / (torch.cat(around, 1).var(-1) + tiny(audio))
+    own = own[rise.topk(min(MOST_COMPARED // 2, len(rise))).indices] * fade(size, lead // 2, audio)
+    likeness = compare(own.diff(), size // 2)[0]
+    left, cleanest = (likeness > 1 - EXACT).sum(1) > 1, []
+    while left.any() and len(cleanest) < MOST_KINDS:
+        cleanest.append(own[best := left.int().argmax()])
+        left &= likeness[best] < 0.7
+    if not cleanest:
+        return None
+    shown = together([read(Example(pattern.templates.names[0], x, rate)).templates for x in cleanest])
+    shown = replace(shown, waves=shown.waves / shown.waves.abs().amax((1, 2), keepdim=True))
+    looks = coherent.initial_detections(sample.audio, rate, shown, search.sensitivity)
+    look, channel = max(looks, key=lambda look: look[0].worth)
+    return _waveform_part(search, sample, look, channel, cluster=False) if len(look.pulses) > 2 else None
+
+
 def learned_part(search: Search, looks: Looks) -> tuple[Part | None, Presence]:
+    """The waveform where it repeats exactly, or else the pattern; and the decision that it is there."""
     sample, exact, pattern = looks.sample, None, None
-    if looks.patterns and _vouched(looks) > PRESENT and not _is_beating(sample, looks.patterns[0][0]):
+    if looks.patterns and _vouched(looks) > PRESENT and not _is_beating(sample, looks.patterns[0].presence):
         pattern = _pattern_part(search, sample, looks.patterns[0])
     if looks.waveforms and looks.waveforms[0][0].log_odds > PRESENT:
-        _, look, channel = looks.waveforms[0]
+        presence, look, channel = looks.waveforms[0]
         cluster = not search.readings or any(len(x.pulses) > 1 for x in search.readings)
-        exact = coherent.learn_waveforms(sample.audio, look, channel, cluster=cluster)
-        exact = replace(
-            exact,
-            dry=_dry(search, exact.templates.names),
-            examples=_shown(search, sample, exact.lasts),
-            variation=search.by_pattern,
-        )
-    surer = exact and exact.dry and pattern and looks.best is looks.waveforms[0][0]
-    if exact and (not pattern or surer or _repeats_exactly(exact, pattern, sample.audio)):
-        return exact, looks.waveforms[0][0]
-    return pattern, looks.patterns[0][0] if pattern else looks.best
+        exact = _waveform_part(search, sample, look, channel, cluster=cluster)
+        if not pattern or (exact.dry and looks.best is presence) or _repeats_exactly(exact, pattern, sample.audio):
+            return exact, presence
+    if not pattern:
+        return None, looks.best
+    exact = _waveform_of(pattern, search, sample)
+    return exact if exact and _repeats_exactly(exact, pattern, sample.audio) else pattern, looks.patterns[0].presence

@@ -9,16 +9,18 @@ from torch.nn import functional
 from sepkit.dsp.framing import blur
 from sepkit.dsp.tensors import indices, unit
 from sepkit.pulses.detect.neighbours import GainPrior
-from sepkit.pulses.detect.patterns import PatternDetector, Scores, extent, moved, onset_frames, strongest
+from sepkit.pulses.detect.patterns import PatternDetector, Scores, extent, moved, near, onset_frames, strongest
 from sepkit.pulses.detect.scan import peaks
 from sepkit.pulses.fits import Fits
-from sepkit.pulses.rhythm import Rhythm
+from sepkit.pulses.rhythm import FEWEST_IN_RHYTHM, Rhythm
 from sepkit.pulses.spectrogram import BEFORE, Spectrogram, score_of
 
 LONGEST_S = 2.2
 SHORTEST = BEFORE + 8
 SHORT_SEED, LONG_SEED, N_SEEDS = 20, 56, 3
 MOST_AVERAGED = 96
+SHARED = 0.3
+"""The quantile over pulses that shows what they share, since the background only adds."""
 FEWEST = 4
 """Pulses needed before what they share can be told from what one of them holds."""
 
@@ -53,12 +55,17 @@ def recurring(heard: Spectrogram) -> list[Tensor]:
     A tone fills too few bands to make two starts alike under a voice, so the long ones are sought on ridges too.
     """
     ridges = (heard.levels - functional.avg_pool1d(heard.levels.T, 9, 1, 4, count_include_pad=False).T).clamp(min=0)
-    tonal = replace(heard, levels=ridges.square() / 4)
-    return [
+    held = -functional.max_pool1d(-functional.pad(ridges, (0, SHORTEST - 1)), SHORTEST, 1)
+    tonal = replace(heard, levels=held.square() / 4)
+    seeds = [
         heard.patches(starts, size).median(0).values
-        for view, size, count in ((heard, SHORT_SEED, N_SEEDS), (heard, LONG_SEED, N_SEEDS - 1), (tonal, LONG_SEED, 2))
-        for starts in _alike(view, size, count)
+        for size, count in ((SHORT_SEED, N_SEEDS), (LONG_SEED, N_SEEDS - 1))
+        for starts in _alike(heard, size, count)
     ]
+    for starts in _alike(tonal, LONG_SEED, 2):
+        levels, ridge = (x.patches(starts, LONG_SEED).quantile(SHARED, 0) for x in (heard, tonal))
+        seeds.append(levels * (ridge.amax(1, keepdim=True) > 0.3 * ridge.max()))
+    return seeds
 
 
 def _alike(heard: Spectrogram, size: int, count: int) -> Tensor:
@@ -74,11 +81,6 @@ def _alike(heard: Spectrogram, size: int, count: int) -> Tensor:
         left = left.masked_fill(similarity[best][0] > 0.6 * merit[best], -1).index_fill(0, best, -1)
     best = torch.cat(chosen)
     return starts[torch.cat([best[:, None], members[best]], 1)]
-
-
-def near(count: int, frames: Tensor, radius: int) -> Tensor:
-    marks = torch.zeros(count, dtype=torch.float32, device=frames.device).index_fill_(0, frames.clamp(0, count - 1), 1)
-    return functional.max_pool1d(marks[None], 2 * radius + 1, 1, radius)[0] > 0
 
 
 def _split(top: Tensor) -> int:
@@ -101,11 +103,11 @@ def _settled(
         Fits.at(place * heard.hop, kind[place], detector.gains(heard, place, kind[place])), evidence=score[place]
     )
     pulses, others, own = found[found.evidence >= top[count - 1]], found[found.evidence < top[count - 1]], top[:count]
+    shown = detector.rhythm
     for _ in range(3):
-        gains, rhythm = (
-            GainPrior.of(pulses, len(scores), least_spread=0.25),
-            Rhythm.of(pulses.time / heard.rate, seconds),
-        )
+        gains, rhythm = GainPrior.of(pulses, len(scores), 0.25), Rhythm.of(pulses.time / heard.rate, seconds)
+        if len(pulses) < FEWEST_IN_RHYTHM:
+            rhythm = replace(shown, stray_rate=rhythm.stray_rate)
         wander, best = min(gains.spread, 0.45), others[others.evidence.topk(min(15, len(others))).indices]
         like = (
             len(best)
@@ -126,8 +128,10 @@ def _settled(
     return detector, pulses
 
 
-def first_guesses(heard: Spectrogram, patterns: Tensor, marks: Tensor, sensitivity: float) -> list[Guess]:
+def first_guesses(heard: Spectrogram, patterns: Tensor, marks: Tensor, gaps: Tensor, sensitivity: float) -> list[Guess]:
     """Look for (n_kinds, n_levels, n_bands, size) patterns, each at whichever of its levels matches best.
+
+    Too few pulses to show a rhythm are expected to keep the example's `gaps`.
 
     One guess starts from all that stands out. If that is much, another starts from only the best few, since the
     background may have many sounds of its own that are nearly like the source. If it is little, another starts from
@@ -140,7 +144,7 @@ def first_guesses(heard: Spectrogram, patterns: Tensor, marks: Tensor, sensitivi
     patterns, matches = patterns[kinds, level], matches[:, kinds, level]
     lasts = extent(patterns.amax(0), BEFORE)[1] - BEFORE
     blank = PatternDetector(
-        patterns, heard.whitener, heard.floor, lasts, Scores(1, 1, 0, 1, 1), sensitivity=sensitivity
+        patterns, heard.whitener, heard.floor, lasts, Scores(1, 1, 0, 1, 1), Rhythm.with_gaps(gaps), sensitivity
     )
 
     def guess(most: int, least: int = 1) -> Guess:
@@ -166,9 +170,9 @@ def adapted(heard: Spectrogram, guess: Guess, marks: Tensor) -> Guess:
     best = (pulses.confidence + pulses.evidence).topk(min(MOST_AVERAGED, len(pulses))).indices.sort().values
     place, kind, ahead = place[best], pulses.kind[best], cycle * 2 // 3
     few = place[:: 1 + len(place) * cycle // 4000]
-    start = extent(heard.patches(few - ahead + BEFORE, ahead + cycle // 2).quantile(0.35, 0), ahead + 2)[0]
+    start = extent(heard.patches(few - ahead + BEFORE, ahead + cycle // 2).quantile(SHARED, 0), ahead + 2)[0]
     late = start - ahead
-    _, strong, faded = extent(heard.patches(few + late, cycle + BEFORE // 2).quantile(0.35, 0), BEFORE + 2)
+    _, strong, faded = extent(heard.patches(few + late, cycle + BEFORE // 2).quantile(SHARED, 0), BEFORE + 2)
     size = max(SHORTEST, min(faded + 3, cycle + BEFORE // 2))
     patches, halves, members = heard.patches(place + late, size), [], []
     for k, pattern in enumerate(first):
@@ -176,7 +180,7 @@ def adapted(heard: Spectrogram, guess: Guess, marks: Tensor) -> Guess:
         # Taken two by two, each half has both of any two sounds that alternate.
         for half in (own[(indices(len(own), own) + 1) // 2 % 2 == side] for side in (0, 1)):
             halves.append(
-                patches[half].quantile(0.4, 0)
+                patches[half].quantile(SHARED, 0)
                 if len(own) >= FEWEST
                 else pattern[:, (indices(size, own) + late).clamp(0, pattern.shape[1] - 1)]
             )

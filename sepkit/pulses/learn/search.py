@@ -122,7 +122,7 @@ class Search:
         def tried(seeds: list[Seed], names: tuple[str, ...]) -> list[PatternLook]:
             looks = []
             for seed in seeds:
-                for first in patterns.first_guesses(heard, seed.patterns, seed.marks, self.sensitivity):
+                for first in patterns.first_guesses(heard, seed.patterns, seed.marks, seed.gaps, self.sensitivity):
                     guess = patterns.adapted(heard, first, seed.marks)
                     looks.append(
                         PatternLook(

@@ -12,7 +12,7 @@ from sepkit.dsp.recording import Recording
 from sepkit.dsp.tensors import indices, tiny
 from sepkit.pulses.clipping import clipped
 from sepkit.pulses.detect.matched import Detector
-from sepkit.pulses.detect.patterns import PatternDetector, Scores, extent, onset_frames, strongest
+from sepkit.pulses.detect.patterns import PatternDetector, Scores, extent, near, onset_frames, strongest
 from sepkit.pulses.examples.reading import ExamplePulses
 from sepkit.pulses.fits import Fits
 from sepkit.pulses.learn import adaptation, coherent, patterns
@@ -126,7 +126,7 @@ def _pattern_part(sample: Sample, marks: Fits, names: tuple[str, ...]) -> Patter
     _, strong, faded = extent(usual.amax(0), BEFORE + 2)
     usual = usual[..., : max(patterns.SHORTEST, faded + 3)]
     lasts, score = max(1, strong - BEFORE), score_of(heard.match(usual)).amax(0)
-    others = strongest(score.masked_fill(patterns.near(len(score), place, max(6, lasts)), 0), lasts)
+    others = strongest(score.masked_fill(near(len(score), place, max(6, lasts)), 0), lasts)
     scores = Scores.of(score[place].clamp(min=1e-3), score[others], seconds)
     detector = PatternDetector(usual, heard.whitener, heard.floor, lasts, scores, Rhythm.of(marks.time / rate, seconds))
     blank = Templates(audio[None, :, :1], names, rate)

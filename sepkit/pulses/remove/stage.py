@@ -121,7 +121,15 @@ def _fitted(
             burst_numbers(start.time / rate, part.period),
         )
         if shared := shared_sounds(
-            audio, rate, start, burst, dry, before, part.lasts, relabel=revise, astray=by_pattern and leading
+            audio,
+            rate,
+            start,
+            burst,
+            dry,
+            before,
+            part.lasts,
+            relabel=revise,
+            astray=by_pattern and revise and bool(part.dry),
         ):
             fitted, errors = shared.pulses, [(shared.error, shared.hop)]
             own = fitted.time < until

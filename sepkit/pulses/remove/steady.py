@@ -7,9 +7,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from sepkit.dsp.framing import Frames, blur
-from sepkit.dsp.tensors import power, ramp, tiny
+from sepkit.dsp.tensors import indices, power, ramp, tiny, unit
 from sepkit.dsp.wiener import PowerEstimate, enhance
 from sepkit.pulses.remove.exemplars import Exemplars
+from sepkit.pulses.remove.variances import LOWEST_HZ
 
 LINE_FRAME_S, LINE_OVER_FLOOR, LINE_NEIGHBOURS, LOWEST_LINE_HZ = 1.0, 8.0, 30, 20.0
 """A line stands this many times above the median of so many bins on each side, in frames this long."""
@@ -19,12 +20,16 @@ SHORTEST_S, EXAMPLE_S = 0.8, 6.0
 LEAST_SHARE = 0.02
 """Of an example's power, or a recording's, below which its steady part is not worth removing."""
 BETWEEN_PULSES = PowerEstimate(threshold=5.0, memory=0.0, weight=2.0)
+RUMBLE_RANGE = 16.0
+"""Times the example's power that its rumble may have in the recording."""
 WHOLE = 0.4
 """From this share on, an example is removed as a whole."""
 WINDOW_S, STEP_S, N_BANDS = 2.0, 0.064, 32
-SAME_DB, SAME_BANDS, WITH_PULSES = 3.0, 0.55, 0.2
+SAME_DB, SAME_BANDS, WITH_PULSES = 4.0, 0.55, 0.2
 """The noise is there if this share of the bands lie within so much of one level over the example's; or this
 smaller share, if the example's pulses have been found."""
+MOST_BANDS, SAME_PEAKS = 0.75, 0.5
+"""Without pulses to vouch for it, it needs this share, or this correlation of its spectrum's fine detail."""
 
 
 def _around(powers: Tensor) -> Tensor:
@@ -85,6 +90,11 @@ def _coarse_powers(audio: Tensor, rate: int) -> Tensor:
     return blur((powers @ functional.one_hot(bands).to(audio)).T, 2)
 
 
+def _fine_levels(audio: Tensor, rate: int) -> Tensor:
+    powers = blur(power(Frames.lasting(2 * STEP_S, rate, 2).stft(audio)), 1, -2)
+    return (_quiet(powers.T) + 1e-12 * powers.mean() + tiny(powers)).log()
+
+
 @dataclass(frozen=True)
 class Drone:
     """What an example keeps up all the time.
@@ -133,27 +143,49 @@ class Drone:
         return powers.mean(0, keepdim=True).maximum(powers.quantile(0.97, 0) / 3)
 
     def _sound_in(self, audio: Tensor) -> Tensor:
+        rumble = self._rumble_in(audio)
+        audio = audio - rumble
         if self.exemplars:
-            return self.exemplars.heard_in(audio)
-        return audio - enhance(audio, self.rate, self._power, BETWEEN_PULSES)
+            return rumble + self.exemplars.heard_in(audio)
+        return rumble + audio - enhance(audio, self.rate, self._power, BETWEEN_PULSES)
 
-    def levels(self, audio: Tensor) -> Tensor:
+    def _rumble_in(self, audio: Tensor) -> Tensor:
+        """Rumble keeps no level from moment to moment, so it is taken whole where the example has about as much."""
+        frames = Frames.lasting(2 * STEP_S, self.rate)
+        spectra = frames.stft(audio)
+        share = blur(power(frames.stft(self.example)).mean(0)) / (blur(power(spectra).mean(0)) + tiny(audio))
+        low = ramp(len(share), share) < LOWEST_HZ * frames.size / self.rate
+        return frames.istft(spectra * (low * (RUMBLE_RANGE * share).clamp(max=1).square()), len(audio))
+
+    def levels(self, audio: Tensor, bands: float = SAME_BANDS) -> Tensor:
         """Its amplitude over the example's in each window of 1-D audio, or 0 where it is not there."""
         rate = self.rate
         powers, count = _coarse_powers(audio, rate), round(WINDOW_S * rate / Frames.lasting(STEP_S, rate, 2).hop)
         windows = powers.unfold(1, min(count, powers.shape[1]), count // 4)
         ratios = 10 * ((_quiet(windows) + tiny(powers)) / (self.quiet[:, None] + tiny(powers))).log10()
         # Other sounds only add, so the level is among the lower ratios. Strong bands count for more.
-        weights = self.quiet**0.25 / (self.quiet**0.25).sum()
+        weights = self.quiet**0.4 / (self.quiet**0.4).sum()
         ordered, order = ratios.sort(0)
         level = ordered.gather(0, (weights[order].cumsum(0) < 0.3).sum(0, keepdim=True))[0]
-        alike = weights @ ((ratios - level).abs() < SAME_DB).to(level) > (WITH_PULSES if self.vouched else SAME_BANDS)
+        alike = weights @ ((ratios - level).abs() < SAME_DB).to(level) > (WITH_PULSES if self.vouched else bands)
         worth = 10 ** (level / 10) * self.example.var() > LEAST_SHARE / 2 * audio.var()
         there = functional.avg_pool1d((alike & worth)[None].to(level), 5, 1, 2, count_include_pad=False)[0] > 0.3
         return 10 ** (level / 20) * there
 
     def is_in(self, audio: Tensor) -> bool:
-        return any(self.levels(x - x.mean()).any() for x in audio)
+        return any(self._is_in(x - x.mean()) for x in audio)
+
+    def _is_in(self, audio: Tensor) -> bool:
+        """Music and babble can have its rough colour, so it must have most of that, or its peaks and dips."""
+        there = self.levels(audio) > 0
+        if self.vouched or not there.any() or self.levels(audio, MOST_BANDS).any():
+            return bool(there.any())
+        heard = audio[there[indices(len(audio), audio) * len(there) // len(audio)]]
+        own, theirs = (_fine_levels(x, self.rate) for x in (self.example, heard))
+        over, weights = blur(theirs - own, 16), (0.15 * (own - own.max())).exp()
+        weights *= (-(over - over[weights > 0.3].quantile(0.1)).clamp(min=0) / 1.5).exp()  # where nothing hides it
+        own, theirs = (unit(blur(x - blur(x, 120), 1) * weights.sqrt()) for x in (own, theirs))
+        return bool(own @ theirs > SAME_PEAKS)
 
     def heard_in(self, audio: Tensor) -> Tensor:
         sound = torch.zeros_like(audio)
