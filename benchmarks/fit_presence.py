@@ -18,7 +18,7 @@ from sepkit.pulses.learn.search import searches
 from sepkit.pulses.spectrogram import hop_at
 from sepkit.scenes.sounds import Draw
 
-OPTIONS = arguments(__doc__, scenes=840, clicks=1200, crackles=150, rooms=150, first=0, cases="")
+OPTIONS = arguments(__doc__, scenes=1200, clicks=1200, crackles=150, rooms=240, first=0, cases="")
 RATE = 16_000
 
 

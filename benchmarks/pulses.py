@@ -7,12 +7,15 @@ from pathlib import Path
 import noisereduce
 import numpy as np
 import soundfile
+import torch
 from common import adeclick, arguments, mean_snr, speech, table, write
 
 import sepkit
 from sepkit import scenes
+from sepkit.dsp.tensors import generator
+from sepkit.scenes.pulses import pulses_over
 
-OPTIONS = arguments(__doc__, ("levels", "calibration"), scenes=3)
+OPTIONS = arguments(__doc__, ("levels", "calibration", "grid"), scenes=3)
 RATE, LEVELS_DB = 16_000, (-20, -10, 0, 10, 20)
 
 
@@ -64,8 +67,31 @@ def calibration():
             yield f"{low} to {high}", int(own.sum()), f"{marks[own].mean():.3f}", f"{rights[own].mean():.3f}"
 
 
+def grid():
+    """The paper's scene as printed, and with each onset moved by a random fraction of a sample."""
+    figures = []
+    for k in range(OPTIONS.scenes):
+        scene = scenes.paper_scene(speech(OPTIONS, k, scenes.PAPER_RATE, 7.5), seed=k)
+        moves = torch.rand(len(scene.onsets_s), generator=generator(k)).to(scene.onsets_s) / scene.rate
+        moved = pulses_over(
+            scene.background,
+            scene.rate,
+            scene.examples,
+            scene.onsets_s + moves,
+            scene.kinds,
+            level_db=-5.5,
+            noise=0,
+            seed=k,
+        )
+        results = [(x, sepkit.separate(x.mixture, x.rate, known=x.examples)) for x in (scene, moved)]
+        figures.append([mean_snr(x.known, result.stems["known"]) for x, result in results])
+    yield np.mean(figures, 0).tolist()
+
+
 if __name__ == "__main__":
     if "levels" in OPTIONS.only:
         table("Speech SNR in dB, against the pulses' level", ("method", *(f"{x:+} dB" for x in LEVELS_DB)), levels())
     if "calibration" in OPTIONS.only:
         table("Calibration", ("confidence", "pulses", "mean confidence", "share right"), calibration())
+    if "grid" in OPTIONS.only:
+        table("Pulse SNR in the paper's scene, dB", ("onsets on samples", "between samples"), grid())

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from sepkit.dsp.tensors import real_tensor
 from sepkit.errors import require, require_seed
 from sepkit.methods import Separator
 from sepkit.pipeline import request
+from sepkit.pipeline.abreast import two_abreast
 from sepkit.pipeline.machine import choose_device
 from sepkit.pipeline.streaming import Totals, stream
 from sepkit.solvers.arguments import without_autocast
@@ -158,6 +160,23 @@ def separate(
         stem = stem[0] if np.ndim(audio) == 1 or name in fitted.notes.sources else stem
         stems[name] = _like(stem, audio)
     return Result(stems, totals.events, fitted.notes.details, fitted.notes.warnings + totals.warnings)
+
+
+def separate_many(audios: Iterable[Audio], sample_rate: int, **options: Any) -> list[Result]:
+    """`separate` for each of several recordings, of any lengths, with the same options.
+
+    Each result is the one that its recording gets alone. On a CPU, two are worked on at once.
+
+    Examples:
+        >>> import numpy as np, sepkit
+        >>> click = np.sin(np.arange(80)) * 0.9 ** np.arange(80)
+        >>> clips = [np.tile(np.pad(click, 1000), count) for count in (3, 5)]
+        >>> [len(result.events) for result in sepkit.separate_many(clips, 8000, known=click)]
+        [3, 5]
+    """
+    audios, work = list(audios), partial(separate, sample_rate=sample_rate, **options)
+    on_cpu = all(_device(options.get("device"), audio).type == "cpu" for audio in audios)
+    return list(two_abreast(work, audios) if on_cpu and torch.get_num_threads() > 1 else map(work, audios))
 
 
 def _like(stem: Tensor, audio: Audio) -> Audio:

@@ -85,3 +85,27 @@ def test_a_click_that_sounds_in_one_corner_of_a_long_recording_is_found():
 def test_a_rhythm_with_many_beats_missing_carries_a_warning():
     events = sepkit.separate(stun().mixture, RATE, known=stun().examples).events
     assert not events.doubts() and "beats" in events[torch.arange(len(events)).numpy() % 4 > 0].doubts()[0]
+
+
+def test_a_sound_that_is_held_past_the_limit_is_refused():
+    known, beep = beeps(torch.tensor([0.5, 5.0, 9.5]), 14, 3.0)
+    with pytest.raises(sepkit.InputError, match=r"one sound of 3\.0 s"):
+        sepkit.separate(known + 0.01 * torch.randn(len(known)), RATE, known=beep)
+
+
+@pytest.mark.parametrize("accented", [False, True])
+def test_a_mark_with_speech_or_an_accent_in_it_still_gives_the_exact_click(accented):
+    onsets_s, speech = torch.arange(0.5, 8, 0.5), voice(seconds=8) * (torch.arange(8 * RATE) > 2.4 * RATE * accented)
+    clicks = torch.stack([ring(3100 if accented and k % 4 == 0 else 1800, 0.002, 0.02) for k in range(len(onsets_s))])
+    known = 4 * speech.std() * place_at(clicks / clicks.abs().max(), (onsets_s * RATE).long(), 8 * RATE)
+    result = sepkit.separate(known + speech, RATE, known_span=[0.4, 2.4] if accented else [1.45, 1.7])
+    assert mistakes(onsets_s, result.events, within=0.005) == 0 and snr(known, result.stems["known"]) > 20
+
+
+def test_an_engine_is_not_taken_out_of_a_recording_without_it():
+    draw = Draw(3, RATE, torch.zeros(0))
+    engine = 0.02 * draw.coloured(draw.normal(9 * RATE), 200, 1) + 0.01 * hum(9)
+    example, heard, speech = engine[: 3 * RATE], engine[3 * RATE :], voice(seconds=6)
+    speech = speech * heard.std() / speech.std()
+    assert snr(speech, sepkit.separate(speech + heard, RATE, known=example).stems["background"]) > 5
+    assert not sepkit.separate(speech + heard.std() * draw.clutter(6 * RATE), RATE, known=example).stems["known"].any()

@@ -3,6 +3,8 @@ import torch
 
 import sepkit
 from sepkit import scenes
+from sepkit.pulses.fits import Fits
+from sepkit.pulses.remove.revision import on_every_beat
 from tests.helpers import RATE, mistakes, share_labelled_right, snr, stun
 
 
@@ -28,3 +30,20 @@ def test_echoes_cross_the_edges_of_blocks():
     scene = scenes.with_a_room(stun(seconds=4, level_db=0), 0.3)
     result = sepkit.separate(scene.mixture, RATE, known=scene.examples, method=sepkit.methods.Pulse(block_s=2))
     assert mistakes(scene.onsets_s, result.events) <= 1 and snr(scene.known, result.stems["known"]) > 20
+
+
+@pytest.mark.parametrize("seed", [11, 12])
+def test_a_slowly_moving_source_keeps_its_kinds_and_an_honest_confidence(seed):
+    scene = scenes.with_a_room(stun(seconds=4, level_db=0), 0.3, 0.05, seed=seed)
+    events = sepkit.separate(scene.mixture, RATE, known=scene.examples).events
+    right = share_labelled_right(scene, events)
+    assert right > 0.95 and events.rows["confidence"].mean() < right + 0.04
+
+
+def test_a_steady_train_gets_its_missed_beats_and_doubts_its_strays():
+    beats = torch.arange(40) * 800.0
+    times = torch.cat([beats[:10], beats[13:], torch.tensor([20_300.0])]).sort().values
+    revised = on_every_beat(Fits.at(times, torch.zeros(len(times), dtype=torch.long), torch.ones(len(times))))
+    stray = revised.time == 20_300
+    torch.testing.assert_close(revised.time[~stray], beats.double())
+    assert revised.gain[stray] < 0.5 and (revised.confidence < 1).nonzero()[:, 0].tolist() == [10, 11, 12, 26]

@@ -8,12 +8,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from sepkit.dsp.events import burst_numbers
-from sepkit.dsp.tensors import add_at, indices
+from sepkit.dsp.tensors import add_at, indices, tiny
 from sepkit.pulses.detect.neighbours import student
 from sepkit.pulses.detect.scan import peaks, summit
 from sepkit.pulses.fits import Fits
 from sepkit.pulses.rhythm import Rhythm
-from sepkit.pulses.spectrogram import BEFORE, Spectrogram, score_of
+from sepkit.pulses.spectrogram import BEFORE, Spectrogram, hop_at, score_of
 
 STRONG_CELLS = 24
 ANY_GAIN = -3.5
@@ -108,10 +108,10 @@ class PatternDetector:
         if self.learned is not None:
             theirs = score_of(heard.match(self.learned.flatten(0, 1))).unflatten(0, (-1, 2)).mean(1)
             scores = moved(theirs, -self.late).lerp(scores, self.share)
-        return self.at_onsets(self.accepted(heard, scores)[0], heard)
+        return self.at_onsets(self.accepted(heard, scores)[0], heard.rate)
 
-    def at_onsets(self, pulses: Fits, heard: Spectrogram) -> Fits:
-        time = pulses.time + self.late * heard.hop
+    def at_onsets(self, pulses: Fits, rate: int) -> Fits:
+        time = pulses.time + self.late * hop_at(rate)
         return replace(pulses, time=time, rival_time=time)
 
     def gains(self, heard: Spectrogram, place: Tensor, kind: Tensor) -> Tensor:
@@ -166,7 +166,9 @@ def moved(scores: Tensor, frames: int) -> Tensor:
 
 def extent(pattern: Tensor, anchor: int) -> tuple[int, int, int]:
     """Of the sound at a frame of (n_bands, size) levels, where it starts, is no longer strong, and has faded."""
-    excess = (pattern - pattern.quantile(0.15, 1, keepdim=True)).clamp(min=0).square().sum(0)
+    excess = (pattern - pattern.quantile(0.15, 1, keepdim=True)).clamp(min=0)
+    # What is left of the background is faint, but in many bands.
+    excess = (excess.amax(1) / (excess.max() + tiny(excess))) ** 4 @ excess.square()
     excess, frames = (excess - excess.quantile(0.1)).clamp(min=0), indices(pattern.shape[1], pattern)
     top = int((excess / (1 + (frames - anchor).abs() / (4 * BEFORE))).argmax())
     # A dip of a frame or two, as between a clock's two clicks, does not end a sound.

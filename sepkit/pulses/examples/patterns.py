@@ -19,6 +19,8 @@ APART_S = 0.25
 """Two like sounds that are nearer than this are parts of one pulse."""
 ALIKE, FAINTEST = 0.6, 0.03
 """In an example, a repeat scores at least this, and another kind has this share of the loudest one's power."""
+RIPPLE = 1.3
+"""Pulses rise above what lies between them by more than this, unlike the beats of a held tone."""
 HEAD = 24
 """Frames of a sound that stand for it, where its end is not known."""
 
@@ -52,22 +54,20 @@ def seeds_in(audio: Tensor, heard: Spectrogram, *, marked: bool) -> list[Seed]:
         cuts = functional.pad(levels, (BEFORE, size)).unfold(-1, size, 1)
         marks = torch.cat(kinds).sort().values - PAD
         steps = marks.diff() if all(len(x) > 1 for x in kinds) else kinds[0].diff()  # a lone sound is off the beat
-        steps = steps[: 0 if marked and len(steps) < 2 else None]  # two sounds in a mark may be one pulse
-        return Seed(torch.stack([cuts[:, :, x[:32]].median(2).values for x in kinds]), marks, steps / per_s)
+        return Seed(torch.stack([cuts[:, :, x[:32]].median(2).values for x in kinds]), marks, steps.double() / per_s)
 
     kinds = _kinds(own, powers := (ratios * heard.floor).sum(0))
     marks = torch.cat(kinds).sort().values
-    stretch = any(len(x) > 2 or (len(x) == 2 and x.diff()[0] > APART_S * per_s) for x in kinds)
+    apart = marks[marks.diff(prepend=marks[:1] - per_s) > APART_S * per_s]
+    after = (apart[:, None] + indices(RECENT, apart)).clamp(max=len(powers) - 1)
+    rise = (powers[after] - 2 * powers[after - BEFORE]).mean(1)
+    apart = apart[rise > 0.1 * rise.max()]  # a tone's end is a change too
+    stretch = any(len(x) > 2 or (len(x) == 2 and len(apart) > 1) for x in kinds)
+    peak = functional.max_pool1d(loud[None], 5, 1, 2)[0][(marks + 1).clamp(max=len(loud) - 1)].median()
+    stretch = stretch and bool(peak > RIPPLE * loud[marks[0] : marks[-1] + 1].quantile(0.2))
     seeds = [seed(kinds, min(HEAD, int(marks.diff().median()) - 2))] if stretch else []
-    if (not stretch or len(kinds) > 1) and len(marks) > 1:
-        # A tick and a tock, or ticks that vary, may be one kind after all.
-        apart = marks[marks.diff(prepend=marks[:1] - per_s) > APART_S * per_s]
-        before, after = (
-            powers[(apart[:, None] + indices(RECENT, apart) + x).clamp(0, len(powers) - 1)].mean(1)
-            for x in (-BEFORE, 0)
-        )
-        apart = apart[after - 2 * before > 0.1 * after.max()]  # a tone's end is a change too
-        seeds += [seed([apart], HEAD)] if len(apart) > 1 else []
+    if len(apart) > 1 and (not stretch or len(kinds) > 1):  # a tick and a tock, or ticks that vary, may be one kind
+        seeds.append(seed([apart], HEAD))
     if last - first <= (2 * APART_S if stretch else LONGEST_S) * per_s:
         seeds.append(seed([marks.new_tensor([first])], last - first + 4))
     if not seeds or (marked and not stretch):

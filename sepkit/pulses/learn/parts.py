@@ -1,5 +1,6 @@
 """From the best guesses at a sound to the model that detection and removal use."""
 
+import math
 from dataclasses import replace
 
 import torch
@@ -33,7 +34,7 @@ def _pattern_part(search: Search, sample: Sample, look: PatternLook) -> PatternP
     audio, level = coherent.normalised(sample.audio)
     guess, names = look.guess, look.names
     part = PatternPart(guess.detector, level, Templates(audio[None, :, :1], names, sample.rate))
-    pulses = guess.detector.at_onsets(guess.pulses, Spectrogram(audio, audio, audio, sample.rate))
+    pulses = guess.detector.at_onsets(guess.pulses, sample.rate)
     own = pulses.kind == indices(len(names), audio)[:, None]
     best = (pulses.evidence + 100 * own).argmax(1)
     size = min(round(LONGEST_S * sample.rate), 2 * part.lasts + 4 * part.templates.lead)
@@ -55,8 +56,8 @@ def _shown(search: Search, sample: Sample, lasts: int) -> Tensor | None:
     audio, level = coherent.normalised(sample.audio)
     heard, pick = Spectrogram.of(audio, sample.rate), max if len(example.audio) > 2 * lasts else min
     marks = pick((x.marks for x in seeds_in(example.audio / level, heard, marked=False)), key=len)[:16] * heard.hop
-    gap = int(marks.diff().median()) if len(marks) > 1 else len(example.audio)
     lead = round(EXAMPLE_LEAD_S * sample.rate)
+    gap = int(marks.diff().median()) if len(marks) > 1 else len(example.audio) + lead
     return cut_at(
         example.audio / example.audio.abs().max(), marks + heard.hop - lead, max(2 * lead, lead + gap - lead // 2)
     )
@@ -77,17 +78,16 @@ def _same_pulses(waveform: Fits, pattern: Fits, part: PatternPart, own_period: f
     lags = waveform.time[:, None] - pattern.time
     inside = ((lags > -slack) & (lags < part.lasts + slack)).sum(0)
     covered = (pattern.confidence * (inside > 0)).sum() > 0.85 * pattern.confidence.sum()
-    steady_train = (
-        own_period
-        and len(waveform) * own_period > 0.8 * float(pattern.time[-1] - pattern.time[0]) / part.templates.rate * 0.6
-    )
+    span_s = float(pattern.time[-1] - pattern.time[0]) / part.templates.rate if len(pattern) else 0.0
+    steady_train = len(waveform) * own_period > span_s / 2
     return bool(covered and (steady_train or (inside > 1).float().mean() < 0.15))
 
 
-def _repeats_exactly(exact: WaveformPart, pattern: PatternPart, audio: Tensor) -> bool:
+def _misfit(exact: WaveformPart, pattern: PatternPart, audio: Tensor) -> float:
+    """The mean share of a pulse that the waveforms leave; infinite if they do not repeat, or miss the pattern's."""
     pulses = detect_part(exact, audio)
     if not len(pulses) or not _same_pulses(pulses, detect_part(pattern, audio), pattern, exact.period):
-        return False
+        return math.inf
     templates, starts = exact.detector.templates, pulses.time[:200].long() - exact.templates.lead
     gap = int(pulses.time.diff().median()) if len(pulses) > 1 else audio.shape[-1]
     size = min(max(exact.lasts, pattern.lasts), gap) + templates.lead
@@ -95,8 +95,8 @@ def _repeats_exactly(exact: WaveformPart, pattern: PatternPart, audio: Tensor) -
     rest, whole = exact.turned(audio)[0].diff() - sound, cut_at(sound, starts, size).var(-1)
     left, early, before, after = (cut_at(rest, starts + step * size, size).var(-1) for step in (0, -3, -1, 1))
     at_best = ((left - 2 * early.minimum(early.median())) / whole).quantile(0.25)
-    at_worst = ((left - 3 * before.maximum(after)) / whole).quantile(0.85)
-    return exact.dry is not None or bool(at_best < EXACT and at_worst < NEARLY_EXACT)
+    surely = ((left - 3 * before.maximum(after)) / whole).clamp(min=0)
+    return float(surely.mean()) if exact.dry or (at_best < EXACT and surely.quantile(0.85) < NEARLY_EXACT) else math.inf
 
 
 def _is_beating(sample: Sample, presence: Presence) -> bool:
@@ -131,7 +131,7 @@ def _waveform_of(pattern: PatternPart, search: Search, sample: Sample) -> Wavefo
     rise = own.var(-1) / (torch.cat(around, 1).var(-1) + tiny(audio))
     own = own[rise.topk(min(MOST_COMPARED // 2, len(rise))).indices] * fade(size, lead // 2, audio)
     likeness = compare(own.diff(), size // 2)[0]
-    left, cleanest = (likeness > 1 - EXACT).sum(1) > 1, []
+    left, cleanest = (likeness > 1 - EXACT).sum(1) > 1, list[Tensor]()
     while left.any() and len(cleanest) < MOST_KINDS:
         cleanest.append(own[best := left.int().argmax()])
         left &= likeness[best] < 0.7
@@ -146,16 +146,21 @@ def _waveform_of(pattern: PatternPart, search: Search, sample: Sample) -> Wavefo
 
 def learned_part(search: Search, looks: Looks) -> tuple[Part | None, Presence]:
     """The waveform where it repeats exactly, or else the pattern; and the decision that it is there."""
-    sample, exact, pattern = looks.sample, None, None
+    sample, pattern, choices = looks.sample, None, list[tuple[float, Part, Presence]]()
     if looks.patterns and _vouched(looks) > PRESENT and not _is_beating(sample, looks.patterns[0].presence):
         pattern = _pattern_part(search, sample, looks.patterns[0])
     if looks.waveforms and looks.waveforms[0][0].log_odds > PRESENT:
         presence, look, channel = looks.waveforms[0]
         cluster = not search.readings or any(len(x.pulses) > 1 for x in search.readings)
         exact = _waveform_part(search, sample, look, channel, cluster=cluster)
-        if not pattern or (exact.dry and looks.best is presence) or _repeats_exactly(exact, pattern, sample.audio):
+        if not pattern or (exact.dry and looks.best is presence):
             return exact, presence
+        if (misfit := _misfit(exact, pattern, sample.audio)) < EXACT:
+            return exact, presence
+        choices.append((misfit, exact, presence))
     if not pattern:
         return None, looks.best
-    exact = _waveform_of(pattern, search, sample)
-    return exact if exact and _repeats_exactly(exact, pattern, sample.audio) else pattern, looks.patterns[0].presence
+    presence = looks.patterns[0].presence
+    if own := _waveform_of(pattern, search, sample):
+        choices.append((_misfit(own, pattern, sample.audio), own, presence))
+    return min([(math.inf, pattern, presence), *choices], key=lambda choice: choice[0])[1:]

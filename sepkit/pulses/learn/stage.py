@@ -3,12 +3,15 @@
 import math
 from typing import Any
 
+from torch.nn import functional
+
 from sepkit.dsp.recording import Example, Recording
 from sepkit.errors import require
 from sepkit.pulses.learn.parts import learned_part
+from sepkit.pulses.learn.patterns import LONGEST_S
 from sepkit.pulses.learn.search import SAMPLE_S, WINDOW_S, Search, searches
 from sepkit.pulses.remove.steady import Drone, Lines, Steady
-from sepkit.pulses.source import Part, Source, WaveformPart
+from sepkit.pulses.source import Part, PatternPart, Source, WaveformPart
 from sepkit.pulses.templates import together
 
 SHORTEST_S = 0.004
@@ -32,6 +35,19 @@ def _steady(search: Search, recording: Recording, part: Part | None) -> list[Ste
     return [x for x in found if x and any(map(x.is_in, recording.excerpts(WINDOW_S)))]
 
 
+def _check_length(search: Search, part: Part, rate: int) -> None:
+    """Refuse a sound that comes and goes, but is held for longer than a pattern can be."""
+    for example in search.examples if isinstance(part, PatternPart) else ():
+        levels = functional.avg_pool1d(example.audio[None].square(), rate // 20, ceil_mode=True)[0]
+        loud = levels > (0.05 if part.lasts > rate / 2 else 0.5) * levels.max()
+        seconds = int((~loud).cumsum(0)[loud].bincount().max()) / 20
+        require(
+            seconds <= LONGEST_S or 0 < part.period < LONGEST_S,
+            f"the example {example.name} is one sound of {seconds:.1f} s, and the limit is 2 s; "
+            "give its parts as separate examples",
+        )
+
+
 def learn_source(
     recording: Recording, known: tuple[Example, ...], *, sensitivity: float, variation: bool = True
 ) -> Source:
@@ -53,7 +69,9 @@ def learn_source(
     steady: list[Steady] = []
     for search in wanted:
         part, presence = learned_part(search, search.through(recording))
-        parts += [part] if part else []
+        if part:
+            _check_length(search, part, rate)
+            parts.append(part)
         steady += (own := _steady(search, recording, part))
         odds = presence.log_odds
         decisions.append(

@@ -52,7 +52,7 @@ def aligned(audio: Tensor, rate: int, pulses: Fits, lasts: int) -> Fits:
     tried = order[:: 1 + len(order) // 6]
     moves, likeness = best(shapes[tried, None], shapes)
     moves = moves[(likeness * kin[tried]).sum(1).argmax()]
-    weights = (kin * (torch.exp(-(order[:, None] - order).abs() / NEIGHBOURS) + 0.03)).to(shapes)
+    weights = (kin * (torch.exp(-(order[:, None] - order).abs().to(audio) / NEIGHBOURS) + 0.03)).to(shapes)
     for count in range(ROUNDS):
         references = weights @ (shapes * delay(-moves, size))
         found, _ = best(references / (references.norm(dim=1, keepdim=True) + tiny(audio)), shapes)

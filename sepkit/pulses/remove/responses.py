@@ -176,6 +176,7 @@ def shared_sounds(
     frames, relabel, left = Frames.lasting(FRAME_S, rate), relabel and dry is not None, ROUNDS
     grid, (basis, alike) = Frames(frames.size, 2), cosines(pulses.kind * (dry is None), burst, audio)
     excitations = audio.new_ones(int(pulses.kind.max()) + 1, 1) if dry is None else dry
+    n_shared = len(pulses.kind.unique()) if dry is None else 1
     colours, chance = blur(power(torch.fft.rfft(excitations, grid.size))), _chance(basis)
     longest = before + lasts + round(min(LONGEST_ECHO_S * rate, MOST_OVERLAP * float(pulses.time.diff().median())))
     span, floor = min(longest, before + lasts + round(FIRST_ECHO_S * rate)), 1e-8 * audio.square().mean() + tiny(audio)
@@ -204,6 +205,8 @@ def shared_sounds(
         variance, worth = variance * sounding, worth * sounding
         if not (used := worth.sum((1, 2)) > 1).any():
             break
+        if not count and used[:n_shared].any():  # or bursts' departures would cancel a wrong response that all share
+            used[n_shared:] = False
         part = replace(train, basis=basis[:, used])
         found = grid.istft(_solve(part, weights, grid, audio, cells[used], variance[used], certainty[used]), span)
         responses = audio.new_zeros(len(used), span).index_put_((used,), found)

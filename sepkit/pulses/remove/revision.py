@@ -40,15 +40,17 @@ def by_direct_sound(dry: Templates, audio: Tensor, pulses: Fits) -> Fits:
 def on_every_beat(pulses: Fits) -> Fits:
     """A steady train with a pulse on each beat that has none, and those that are off the beat made faint."""
     period = pulses.time.diff().median()
-    if len(pulses) < 2 * FEWEST or ((pulses.time.diff() / period - 1).abs() < ON_BEAT).float().mean() < STEADY:
+    misses = (pulses.time.diff() / period - 1).abs()
+    if len(pulses) < 2 * FEWEST or (jitter := float(misses.quantile(STEADY))) > ON_BEAT:
         return pulses
+    slack = max(ON_BEAT, 4 * jitter)
     beats = neighbour_lags(pulses).abs() / period
-    kept = (((beats - beats.round()).abs() < ON_BEAT) & (beats > 0.5) & (beats < MOST_SKIPPED)).sum(1) > 1
+    kept = (((beats - beats.round()).abs() < slack) & (beats > 0.5) & (beats < MOST_SKIPPED)).sum(1) > 1
     own, strays = pulses[kept], pulses[~kept]
     gaps = own.time.diff(append=own.time[-1:])[:, None]
     count, steps = (gaps / period).round(), ramp(MOST_SKIPPED, gaps) + 1
     rows, columns = (
-        ((steps < count) & (count <= MOST_SKIPPED) & ((gaps / period - count).abs() < 2 * ON_BEAT)).nonzero().T
+        ((steps < count) & (count <= MOST_SKIPPED) & ((gaps / period - count).abs() < 2 * slack)).nonzero().T
     )
     times = (own.time[:, None] + gaps * steps / count)[rows, columns]
     missed = replace(own[rows + (2 * steps > count)[rows, columns]], time=times, rival_time=times)

@@ -13,7 +13,7 @@ from sepkit.dsp.tensors import add_at, indices
 from sepkit.pulses.clipping import bridged, clipped
 from sepkit.pulses.fits import Fits
 from sepkit.pulses.remove.alignment import aligned
-from sepkit.pulses.remove.responses import LONGEST_ECHO_S, left_over, shared_sounds
+from sepkit.pulses.remove.responses import LONGEST_ECHO_S, Shared, left_over, shared_sounds
 from sepkit.pulses.remove.revision import borne_out, by_direct_sound, on_every_beat
 from sepkit.pulses.remove.steady import Drone
 from sepkit.pulses.remove.variances import unshared_sound
@@ -108,40 +108,41 @@ def _fitted(
     part: Part, audio: Tensor, pulses: Fits, until: float, *, leading: bool, revise: bool
 ) -> tuple[Tensor, Tensor, Fits]:
     """One channel's sound of the pulses before `until`, and its unshared part. The `leading` one settles times."""
-    rate, errors, by_pattern = part.templates.rate, [], isinstance(part, PatternPart)
+    rate, errors = part.templates.rate, []
     sound = others = torch.zeros_like(audio)
     if len(pulses) > 2:
-        pulses = start = aligned(audio, rate, pulses, part.lasts) if by_pattern and leading else pulses
-        before = round(BEFORE_S * rate) if by_pattern else 3 * part.templates.lead
-        dry = part.dry.waves[:, 0] if part.dry else None
-        if part.dry and revise:
-            start = on_every_beat(by_direct_sound(part.dry, audio, pulses))
-        start, burst = (
-            replace(start, gain=start.gain / start.gain.median()),
-            burst_numbers(start.time / rate, part.period),
-        )
-        if shared := shared_sounds(
-            audio,
-            rate,
-            start,
-            burst,
-            dry,
-            before,
-            part.lasts,
-            relabel=revise,
-            astray=by_pattern and revise and bool(part.dry),
-        ):
+        pulses = aligned(audio, rate, pulses, part.lasts) if isinstance(part, PatternPart) and leading else pulses
+        if shared := _shared(part, audio, pulses, leading=leading, revise=revise):
             fitted, errors = shared.pulses, [(shared.error, shared.hop)]
             own = fitted.time < until
             sound, others = (place_at(shared.sounds[rows], shared.starts[rows], len(audio)) for rows in (own, ~own))
-            time = fitted.time + (shared.arrival + part.templates.lead) * bool(by_pattern and part.dry and leading)
-            pulses = _revised(pulses, replace(fitted, time=time)) if part.dry and revise else replace(pulses, time=time)
+            pulses = _revised(pulses, fitted) if part.dry and revise else replace(pulses, time=fitted.time)
     fresh, filtered, hop = unshared_sound(
         audio - sound - others, rate, pulses[pulses.time < until], part.lasts, part.examples
     )
     sound = sound + fresh
     error = torch.stack([_by_pulse(pulses, *x) for x in (*errors, (filtered, hop))]).sum(0)
-    return sound, fresh, replace(pulses, energy=_by_pulse(pulses, sound.square(), 1), error=error)
+    energy, left = (_by_pulse(pulses, x.square(), 1) for x in (sound, audio - sound - others))
+    return sound, fresh, replace(pulses, energy=energy, error=error.minimum(2 * left) + 2 * TEMPLATE_ERROR * energy)
+
+
+def _shared(part: Part, audio: Tensor, pulses: Fits, *, leading: bool, revise: bool) -> Shared | None:
+    rate, dry, rough = part.templates.rate, part.dry.waves[:, 0] if part.dry else None, isinstance(part, PatternPart)
+    before = round(BEFORE_S * rate) if rough else 3 * part.templates.lead
+    if part.dry and revise:
+        pulses = on_every_beat(by_direct_sound(part.dry, audio, pulses))
+    pulses, burst = (
+        replace(pulses, gain=pulses.gain / pulses.gain.median()),
+        burst_numbers(pulses.time / rate, part.period),
+    )
+    astray = rough and leading and dry is not None
+    shared = shared_sounds(
+        audio, rate, pulses, burst, dry, before, part.lasts, relabel=revise, astray=astray and revise
+    )
+    if shared and astray:  # the dry sound shows the onset better than the spectrogram did
+        time = shared.pulses.time + shared.arrival + part.templates.lead
+        return replace(shared, pulses=replace(shared.pulses, time=time))
+    return shared
 
 
 def _revised(pulses: Fits, fitted: Fits) -> Fits:

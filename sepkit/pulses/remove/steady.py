@@ -83,11 +83,12 @@ def _quiet(powers: Tensor) -> Tensor:
 
 
 def _coarse_powers(audio: Tensor, rate: int) -> Tensor:
-    """(N_BANDS, n) power in steps of `STEP_S`."""
+    """(n_bands, n) power in steps of `STEP_S`, without the rumble."""
     frames = Frames.lasting(STEP_S, rate, 2)
     powers = power(frames.stft(audio))[1:-1] if len(audio) > 2 * frames.size else power(frames.stft(audio))
-    bands = ((ramp(powers.shape[1], audio) / powers.shape[1]).sqrt() * N_BANDS).long().unique(return_inverse=True)[1]
-    return blur((powers @ functional.one_hot(bands).to(audio)).T, 2)
+    lowest = round(LOWEST_HZ * frames.size / rate / 2)
+    bands = ((ramp(powers.shape[1], audio) / powers.shape[1]).sqrt() * N_BANDS).long()[lowest:]
+    return blur((powers[:, lowest:] @ functional.one_hot(bands.unique(return_inverse=True)[1]).to(audio)).T, 2)
 
 
 def _fine_levels(audio: Tensor, rate: int) -> Tensor:
@@ -169,7 +170,8 @@ class Drone:
         level = ordered.gather(0, (weights[order].cumsum(0) < 0.3).sum(0, keepdim=True))[0]
         alike = weights @ ((ratios - level).abs() < SAME_DB).to(level) > (WITH_PULSES if self.vouched else bands)
         worth = 10 ** (level / 10) * self.example.var() > LEAST_SHARE / 2 * audio.var()
-        there = functional.avg_pool1d((alike & worth)[None].to(level), 5, 1, 2, count_include_pad=False)[0] > 0.3
+        there = functional.avg_pool1d((alike & worth)[None].to(level), 5, 1, 2, count_include_pad=False)[0]
+        there = there > (0 if self.vouched else 0.3)
         return 10 ** (level / 20) * there
 
     def is_in(self, audio: Tensor) -> bool:

@@ -30,10 +30,11 @@ def cosines(group: Tensor, burst: Tensor, like: Tensor) -> tuple[Tensor, Tensor]
     alone = (member @ groups.T @ groups).sum(1, keepdim=True) == counts
     owner, order = ((order < (counts / PULSES_PER_COSINE).floor()) & ~(alone & (order == 0))).nonzero().unbind(1)
     basis = functional.normalize(torch.cat([groups, columns[owner, order]]), dim=1).T
+    order = order.to(like)
     alike = (owner[:, None] == owner) * torch.exp(
         -((order[:, None] - order) / (0.5 + order[:, None] / 4).clamp(max=ALIKE_ORDERS)).square() / 2
     )
-    alike = torch.block_diag(torch.eye(len(groups), dtype=like.dtype, device=like.device), alike.to(like))
+    alike = torch.block_diag(torch.eye(len(groups), dtype=like.dtype, device=like.device), alike)
     return basis, alike / alike.sum(1, keepdim=True)
 
 

@@ -110,7 +110,9 @@ def _beside(shown: Tensor, middle: Tensor, usual: Tensor) -> Tensor:
     likeness = torch.fft.irfft((torch.fft.rfft(heard.T) * torch.fft.rfft(typical.T).conj()).sum(0), len(middle))
     shown = shown[:, (indices(len(middle), shown) - likeness.argmax()) % len(middle)]
     typical = blur(shown.mean(0), 2).flatten() + tiny(shown)
-    return shown * (middle.flatten() / typical)[typical.topk(min(64, len(typical))).indices].median()
+    return (
+        shown * (middle.flatten() / typical)[(typical * heard.flatten()).topk(min(64, len(typical))).indices].median()
+    )
 
 
 def usual_power(
@@ -126,7 +128,7 @@ def usual_power(
         few = rows[:: 1 + len(rows) // MOST_COMPARED]
         own = (levels[aligned.place[few]] - gains[few].log()).masked_fill_(~aligned.owned[few, :, None], torch.nan)
         least, middle = own.nanquantile(own.new_tensor([0.12, 0.5]), 0).nan_to_num(-60)
-        return least, middle, aligned.owned[few].sum(0)[:, None]
+        return least, middle, aligned.owned[few].to(own).sum(0)[:, None]
 
     def rise(level: Tensor, base: Tensor, error: Tensor, count: Tensor) -> Tensor:
         standing = blur((level - base) / (1.5 * error), 2) * (count > 2)
