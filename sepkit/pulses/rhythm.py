@@ -19,7 +19,9 @@ REACH = 10
 SWEEPS = 8
 FEWEST_IN_RHYTHM = 5
 LEAST_STRAY_RATE = 0.02
-MOST_FOR_THE_BEAT = 5.0
+OTHER_RATE = 0.25
+"""The prior probability that a source does not keep its example's beat."""
+MOST_FOR_THE_BEAT = 4.5
 """Log odds, since some other sound may happen to keep the same beat."""
 
 
@@ -141,14 +143,15 @@ class Rhythm:
 def same_beat(times: Tensor, gaps: Tensor, precision: float) -> float:
     """Log-likelihood ratio of the intervals for being an example's `gaps`, or two of them, against any others.
 
-    The source may well have run at another rate in the example, so to differ costs little.
+    The source may have run at another rate in the example, which bounds the cost of differing.
     """
     if len(times) < 2 or not len(gaps):
         return 0.0
     wanted = torch.cat([gaps[:8], gaps[:8] + gaps.roll(1)[:8]])
     width = (precision / wanted).clamp(min=0.015)
     ratios = (torch.exp(-(times.diff()[:, None] / wanted).log().abs() / width) / (2 * width)).amax(1)
-    return float(functional.softplus((0.5 * ratios + 0.3).log().sum()).clamp(max=MOST_FOR_THE_BEAT)) - math.log(2)
+    same = math.exp(float((0.5 * ratios + 0.3).log().sum().clamp(max=MOST_FOR_THE_BEAT)))
+    return math.log(OTHER_RATE + (1 - OTHER_RATE) * same)
 
 
 def regularity(times: Tensor, precision: float) -> float:

@@ -27,6 +27,7 @@ class WaveformPart:
         restoration: Its pseudo-inverse.
         dry, examples: As in `PatternPart`.
         variation: Whether to look for more of the sound than the templates hold.
+        presence: The probability that the source is there at all.
     """
 
     detector: Detector
@@ -35,6 +36,7 @@ class WaveformPart:
     dry: Templates | None = None
     examples: Tensor | None = None
     variation: bool = True
+    presence: float = 1.0
 
     @property
     def templates(self) -> Templates:
@@ -62,6 +64,7 @@ class PatternPart:
         templates: A typical pulse of each kind, on the recording's channels.
         dry: Each kind's direct sound, if the examples show it.
         examples: (n, length) pulses of an example that was recorded apart.
+        presence: As in `WaveformPart`.
     """
 
     detector: PatternDetector
@@ -69,6 +72,7 @@ class PatternPart:
     templates: Templates
     dry: Templates | None = None
     examples: Tensor | None = None
+    presence: float = 1.0
 
     @property
     def period(self) -> float:
@@ -136,11 +140,12 @@ class Source:
             source = torch.tensor([self.given.names.index(name) for name in names], device=scale.device)
             scale = templates.waves.norm(dim=-1).amax(1) / (self.given.waves.norm(dim=(1, 2))[source] + tiny(scale))
         gain = pulses.gain * scale[pulses.kind]
+        presence = gain.new_tensor([part.presence for part in self.parts for _ in part.templates.names])
         return Events.of(
             pulses.time.clamp(min=0) / self.rate,
             pulses.kind,
             gain,
-            pulses.confidence,
+            pulses.confidence * presence[pulses.kind],
             templates.names,
             self.period,
             pulses.energy,

@@ -1,6 +1,7 @@
 """Learn what repeats in a recording: look for each sound, decide whether it is there, and learn it where it is."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from torch.nn import functional
@@ -9,6 +10,7 @@ from sepkit.dsp.recording import Example, Recording
 from sepkit.errors import require
 from sepkit.pulses.learn.parts import learned_part
 from sepkit.pulses.learn.patterns import LONGEST_S
+from sepkit.pulses.learn.presence import PRESENT
 from sepkit.pulses.learn.search import SAMPLE_S, WINDOW_S, Search, searches
 from sepkit.pulses.remove.steady import Drone, Lines, Steady
 from sepkit.pulses.source import Part, PatternPart, Source, WaveformPart
@@ -71,7 +73,7 @@ def learn_source(
         part, presence = learned_part(search, search.through(recording))
         if part:
             _check_length(search, part, rate)
-            parts.append(part)
+            parts.append(replace(part, presence=1 / (1 + math.exp(-max(presence.log_odds, PRESENT)))))
         steady += (own := _steady(search, recording, part))
         odds = presence.log_odds
         decisions.append(
