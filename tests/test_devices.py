@@ -1,7 +1,6 @@
 """What can be known about the CUDA path without a card."""
 
 from collections import Counter
-from functools import partial
 
 import numpy as np
 import pytest
@@ -15,11 +14,11 @@ from sepkit.methods import METHODS
 from sepkit.pulses.detect.stage import detect_pulses
 from sepkit.pulses.learn.stage import learn_source
 from sepkit.solvers import basis_pursuit, fista, ista, lasso, omp
-from sepkit.solvers.l1.active_set import active_set
-from sepkit.solvers.l1.problem import Problem
 from tests.helpers import RATE, stun, voice
 from tests.pulses.test_incoherent import arcs
 from tests.second_device import FAR, SecondDevice, is_far
+from tests.solvers.l1.test_active_set import hum
+from tests.solvers.l1.test_lasso import objective
 
 WAITS = {"_local_scalar_dense", "nonzero", "equal", "bincount", "masked_select", "_unique2", "repeat_interleave"}
 
@@ -100,19 +99,14 @@ def test_a_mask_counts_as_a_wait():
         (lambda f, a, n: ista(f, a, penalty=1e-3, tol=0, max_iter=n), 40, 18, 0.15),
         (lambda f, a, n: fista(f, a, penalty=1e-3, tol=0, max_iter=n), 40, 30, 0.15),
         (lambda f, a, n: lasso(f, a, penalty=1e-3, tol=0, max_iter=n), 48, 24, 0.2),
-        (
-            lambda f, a, n: Problem.of(f, a, 1e-3, None, False, 0).solve(partial(active_set, max_iter=n, patient=True)),
-            8,
-            80,
-            0.8,
-        ),
         (lambda f, a, n: omp(f, a, n_nonzero=n), 8, 40, 0),
         (lambda f, a, n: basis_pursuit(f, a, tol=1e-3, max_iter=n), 20, 14, 0.2),
         (lambda f, a, n: basis_pursuit(f, a, max_iter=n), 3, 130, 2),
     ],
-    ids=["ista", "fista", "admm", "active set", "omp", "loose programme", "exact programme"],
+    ids=["ista", "fista", "admm", "omp", "loose programme", "exact programme"],
 )
-def test_an_iteration_launches_few_kernels_and_seldom_waits(solve, steps, most_launches, most_waits):
+def test_an_iteration_launches_few_kernels_and_seldom_waits(solve, steps, most_launches, most_waits, monkeypatch):
+    monkeypatch.setattr("sepkit.solvers.l1.choice.suits", lambda _: False)
     frames, atoms, totals = torch.randn(20, 32).double(), torch.randn(90, 32).double(), []
     for count in (steps, 2 * steps):
         with Launches() as mode:
@@ -120,6 +114,17 @@ def test_an_iteration_launches_few_kernels_and_seldom_waits(solve, steps, most_l
         totals.append(mode.counts)
     more = totals[1] - totals[0]
     assert 0 < more["launches"] / steps <= most_launches and more["waits"] / steps <= most_waits
+
+
+@pytest.mark.parametrize("n_atoms", [100, 180])
+@pytest.mark.parametrize("penalty", [0.01, 0.2])
+def test_off_the_cpu_lasso_meets_its_tolerance_on_sparse_frames_of_nearly_dependent_atoms(n_atoms, penalty):
+    frames, atoms = hum(60)
+    atoms = atoms[:n_atoms]
+    with SecondDevice():
+        result = lasso(frames.to(FAR), atoms.to(FAR), penalty=penalty)
+    best = objective(frames, atoms, lasso(frames.double(), atoms, penalty=penalty, tol=1e-9).codes, penalty)
+    assert result.converged.all() and (objective(frames, atoms, result.codes, penalty) <= 1.001 * best).all()
 
 
 def test_the_pulse_detectors_launches_hardly_grow_with_the_number_of_pulses():

@@ -53,7 +53,7 @@ def test_the_tests_mirror_the_package(folder):
     assert (ROOT / "sepkit" / folder).is_dir()
 
 
-def test_importing_the_numerics_makes_no_tensor_and_loads_no_hydra_tensorboard_or_codec():
+def test_importing_the_numerics_makes_no_tensor_and_loads_no_hydra_tensorboard_codec_or_compiler():
     code = """
 import sys, torch
 class Watch(torch.overrides.TorchFunctionMode):
@@ -63,6 +63,6 @@ class Watch(torch.overrides.TorchFunctionMode):
         return result
 with Watch():
     import sepkit, sepkit.solvers
-print({"hydra", "tensorboard", "soundfile", "av"} & set(sys.modules))
+print({"hydra", "tensorboard", "soundfile", "av", "numba"} & set(sys.modules))
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

@@ -9,8 +9,7 @@ from sepkit.dsp.tensors import chunk_rows
 from sepkit.solvers.result import SparseCode
 
 State = dict[str, Tensor]
-"""Per-frame tensors, each (n_groups, n_frames, ...). `age` counts a frame's steps, this round's included.
-An iteration gives up on the frames for which it sets `stuck`."""
+"""Per-frame tensors, each (n_groups, n_frames, ...). `age` counts a frame's steps, this round's included."""
 
 Advance = Callable[[State, int], tuple[Tensor, Tensor]]
 """Take a number of steps, updating the state; return each frame's answer and whether it is final."""
@@ -42,7 +41,6 @@ def run_rounds(
     max_iter: int,
     stride: int,
     capacity: int | None = None,
-    refill: bool = True,
 ) -> SparseCode:
     """Fill in the pending rows of `answers`.
 
@@ -58,7 +56,6 @@ def run_rounds(
         max_iter: Most steps for a frame.
         stride: Most steps in a round.
         capacity: Frames in the pool; by default, what suits the device.
-        refill: Whether frames may join before the pool is empty.
     """
     stride = min(stride, max_iter)
     capacity = max(1, (capacity or chunk_rows(answers.shape[-1], answers)) // max(len(answers), 1))
@@ -66,14 +63,14 @@ def run_rounds(
     queue, state, size = front(pending), State(), 0
     with torch.inference_mode():  # which takes a third off the cost of calling an operation
         while size or queue.numel():
-            room = capacity - size if refill or not size else 0
+            room = capacity - size
             rows, queue = queue[:, :room], queue[:, room:]
             if rows.numel():
                 fresh = start(rows) | {"row": rows, "live": take(pending, rows), "age": torch.zeros_like(rows)}
                 state = {name: torch.cat([state[name], x], 1) for name, x in fresh.items()} if size else fresh
             state["age"] += stride
             answer, finished = advance(state, stride)
-            leaving = state["live"] & (finished | (state["age"] + stride > max_iter) | state.pop("stuck", False))
+            leaving = state["live"] & (finished | (state["age"] + stride > max_iter))
             slots = leaving.flatten().nonzero()[:, 0]
             rows = state["row"].flatten()[slots]
             for target, values in ((answers, answer), (converged, finished), (iterations, state["age"])):

@@ -104,7 +104,8 @@ def closed_form(signs):
 
 
 @pytest.mark.parametrize("name", ["fista", "lasso"])
-def test_rough_float32_codes_with_too_many_atoms_have_the_gradient_on_scikit_learns_support(name, device):
+def test_rough_float32_codes_with_too_many_atoms_have_the_gradient_on_scikit_learns_support(name, device, monkeypatch):
+    monkeypatch.setattr("sepkit.solvers.l1.choice.suits", lambda _: False)  # ADMM alone, as on a GPU
     given = [x.float().to(device).requires_grad_() for x in (*problem(10, 48, 16), torch.tensor(0.01))]
     exact = [x.detach().double().requires_grad_() for x in given]
     signs = oracle(exact[0].detach(), exact[1].detach(), 0.01).round(decimals=12).sign()

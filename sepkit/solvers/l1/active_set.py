@@ -1,104 +1,88 @@
 """The lasso by adding and dropping one atom at a time (Osborne, Presnell and Turlach 2000; Lee et al. 2007).
 
-It is exact, and indifferent to how alike the atoms are, but a step's cost grows with the square of the atoms
-in use. So it takes the frames with sparse codes, on which ADMM is slowest, and gives up on the others.
+It is exact, and indifferent to how alike the atoms are, but a frame's cost grows with the cube of the atoms in
+use, so it gives up on very dense codes. It runs on the CPU only, in the compiled `kernel`.
 """
 
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from sepkit.dsp.tensors import argmax_, chunk_rows, dot, indices, inner, tiny
-from sepkit.solvers.l1.problem import Problem, Stage
-from sepkit.solvers.l1.support import Support
-from sepkit.solvers.rounds import State
+from sepkit.dsp.tensors import inner
+from sepkit.solvers.l1.problem import Problem
+from sepkit.solvers.result import SparseCode
 
-MOST_SLOTS = 48
-MOST_STEPS = 80
-MOST_ATOMS = 4096
-SMALL_CROWD = 16
-STRIDE = 4
+LARGEST_DICTIONARY = 4096
+"""Atoms. The Gram matrix of this many takes 64 MB."""
+MOST_FORESEEN = 256
+MOST_ATOMS = 384
+"""ADMM is faster for a frame with more atoms than the first. One that was not seen to need them may use the second."""
+SPARE_ATOMS = 8
+"""Beyond the frame's size, for dependent atoms that rounding lets in."""
+SLACK = 0.45
+"""Of the tolerance. Optimality conditions that hold to a share of the penalty put the duality gap within twice that."""
+ROUNDING = {torch.float32: 2.0**-23, torch.float64: 2.0**-48}
+"""Of a sum. Float32's is a bare rounding, since a frame that fails by it is solved again in float64."""
+ATOMS_PER_THREAD = 8192
+"""Frames times atoms that repay starting a thread."""
 
-
-def active_set(problem: Problem, max_iter: int, *, second_try: bool = False, patient: bool = False) -> Stage:
-    """The solver. A frame that it finishes has a duality gap within the tolerance.
-
-    Args:
-        problem: What to solve.
-        max_iter: Most steps for a frame.
-        second_try: For frames that have `circled`: work in float64, and give up only when the slots run out.
-        patient: Give up on no frame.
-    """
-    atoms = problem.layout.atoms
-    n_groups, n_atoms, _ = atoms.shape
-    gram = inner(atoms, atoms)
-    if second_try or (not patient and _has_twins(gram)):
-        gram = atoms.double() @ atoms.double().mT
-    gram, energies = gram.reshape(-1, n_atoms), gram.diagonal(dim1=1, dim2=2).flatten().clamp(min=tiny(gram))
-    # A frame is dense if too many atoms pull too hard. Early on, most do so only because they resemble ones that
-    # are still to be chosen, so the allowance grows with how many resemble each, and with what ADMM would cost.
-    alike = gram.view(n_groups, -1).square().sum(1, keepdim=True) / atoms.square().sum(-1).square().sum(1, keepdim=True)
-    allowance = 0.45 * alike * atoms[0].numel() ** 0.5
-    # Optimality conditions that hold to this share of the penalty put the duality gap within twice that.
-    slack = 0.45 * problem.tol
-    firsts = n_atoms * indices(n_groups, gram)[:, None]
-
-    def prepare(state: State, _: Tensor | None) -> State:
-        pull, penalty = state["pull"].to(gram), state["penalty"].to(gram)
-        return {"pull": pull, "penalty": penalty} | Support.empty(pull)
-
-    def advance(state: State, steps: int) -> tuple[Tensor, Tensor]:
-        support, pull, penalty = Support(state, steps), state["pull"].flatten(0, 1), state["penalty"].flatten(0, 1)
-        first = firsts.expand(state["age"].shape).reshape(-1, 1)
-        allowed, entries, opening = penalty * (1 + slack), gram.view(1, -1).expand(len(pull), -1), not support.reach
-        for step in range(steps):
-            left, last = support.explained(gram), step == steps - 1
-            torch.sub(pull, left, out=left)
-            if last:
-                columns = (support.atom - first).clamp_(min=0)
-                own = _at(penalty, columns)
-                error = left.gather(1, columns).mul_(support.sign).sub_(own).mul_(support.sign)
-                off = (error.abs() - slack * own).maximum(-support.value * support.sign).amax(1)
-            excess = problem.magnitude(left, out=left)
-            column = argmax_(excess.sub_(allowed) if last or penalty.shape[1] > 1 else excess)
-            overlaps = entries.gather(1, torch.add(column, support.atom, alpha=n_atoms))
-            chosen = pull.gather(1, column).sub_(dot(overlaps, support.value))
-            sign = problem.magnitude(chosen).gt_(_at(allowed, column)).copysign_(chosen)
-            if last:
-                # Rounding builds up in the values, so they are refined once a round.
-                support.value.add_(support.solve(error))
-            gain, atom = chosen.addcmul_(sign, _at(penalty, column), value=-1), column + first
-            support.add(atom, sign, gain, energies.take(atom), overlaps)
-            if not opening:  # the first few codes seldom turn
-                support.drop()
-        used, state["reach"] = (x.view(n_groups, -1) for x in support.settle())
-        if not patient:
-            crowd, age = excess.gt_(0).sum(1).view(n_groups, -1), state["age"]
-            dense = (crowd > SMALL_CROWD + allowance / age) & (2 * used >= age)
-            state["stuck"] = (state["reach"] > MOST_SLOTS - STRIDE) | (not second_try and dense | _circling(age, used))
-        codes = left.zero_().scatter_add_(1, (support.atom - first).clamp_(min=0), support.value)
-        return codes.view_as(state["pull"]).to(atoms), ((off <= 0) & (sign[:, 0] == 0)).view(n_groups, -1)
-
-    capacity = 6 * chunk_rows(n_atoms, atoms)
-    return Stage(prepare, advance, max_iter, STRIDE, capacity, refill=False)
+_kernels: dict[torch.dtype, Callable] = {}
 
 
-def circled(codes: Tensor, steps: Tensor) -> Tensor:
-    """Which frames took many steps for few atoms. Rounding does that where atoms are nearly dependent."""
-    return _circling(steps, codes.sign().abs_().sum(-1))
+def suits(problem: Problem) -> bool:
+    return problem.layout.atoms.is_cpu and problem.layout.atoms.shape[1] <= LARGEST_DICTIONARY
 
 
-def _at(values: Tensor, columns: Tensor) -> Tensor:
-    """Each frame's values at these atoms, or its one value for all atoms."""
-    return values.gather(1, columns) if values.shape[1] > 1 else values
+def active_set(problem: Problem, max_iter: int) -> SparseCode:
+    """A frame that converges has a duality gap within the tolerance. The others have codes on the way there."""
+    from sepkit.solvers.l1.kernel.search import SOLVED, STUCK
+
+    codes, steps, ends = _run_kernel(problem, max_iter)
+    found = SparseCode(codes, ends == SOLVED, steps)
+    if codes.dtype == torch.float64:
+        return found
+    return carry_on(problem, found, ends == STUCK, lambda rest, steps: active_set(rest.in_float64(), steps), max_iter)
 
 
-def _has_twins(gram: Tensor) -> bool:
-    """Whether two atoms are too alike for float32 to choose between them."""
-    scale = gram.diagonal(dim1=1, dim2=2).clamp(min=tiny(gram)).rsqrt()
-    cosines = (gram * scale[:, None]).mul_(scale[..., None]).abs_()
-    cosines.diagonal(dim1=1, dim2=2).zero_()
-    return bool(cosines.max() > 0.999)
+def carry_on(
+    problem: Problem, found: SparseCode, wanted: Tensor, solver: Callable[[Problem, int], SparseCode], max_iter: int
+) -> SparseCode:
+    """Hand the wanted frames to another solver, with the steps that they have left."""
+    if not (wanted := wanted & (found.iterations < max_iter)).any():
+        return found
+    return problem.retried(found, wanted, lambda rest: solver(rest, max_iter - int(found.iterations[wanted].max())))
 
 
-def _circling(steps: Tensor, n_used: Tensor) -> Tensor:
-    return steps > 2 * n_used + 20
+def _run_kernel(problem: Problem, max_iter: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Each frame's codes, its steps and how it ended, on as many threads as torch uses."""
+    from sepkit.solvers.l1.kernel.compilation import compiled
+    from sepkit.solvers.l1.kernel.search import Rules, code_frames
+    from sepkit.solvers.l1.kernel.support import NARROW, new_work
+
+    frames, atoms = problem.layout.frames, problem.layout.atoms
+    n_atoms, size = atoms.shape[1:]
+    codes, grams = inner(frames, atoms).contiguous(), inner(atoms, atoms)
+    grams = (functional.pad(grams, (0, -n_atoms % NARROW)) if n_atoms % NARROW else grams).contiguous()
+    initial = codes[..., :0] if problem.initial is None else problem.initial
+    rows, penalties, starts = (x.flatten(0, 1).contiguous().numpy() for x in (codes, problem.penalty, initial))
+    most = min(n_atoms, size + SPARE_ATOMS, MOST_ATOMS)
+    numbers = map(rows.dtype.type, (SLACK * min(problem.tol, 1), ROUNDING[codes.dtype], problem.nonnegative - 1))
+    rules = Rules._make([*numbers, most, MOST_FORESEEN if most > MOST_FORESEEN else n_atoms, max_iter])
+    ends = np.zeros((2, len(rows)), np.int64)
+    shared = rows, grams.numpy(), penalties, starts, rules, ends, np.zeros(1, np.intp)
+    n_threads = max(1, min(torch.get_num_threads(), len(rows), rows.size // ATOMS_PER_THREAD))
+    works = [new_work(grams.shape[-1], most, codes) for _ in range(n_threads)]
+    if codes.dtype not in _kernels:
+        _kernels[codes.dtype] = compiled(code_frames, *shared, works[0])
+    run = partial(_kernels[codes.dtype], *shared)
+    with ThreadPoolExecutor(n_threads) as pool:  # no thread outlives the call, so a process may fork afterwards
+        others = pool.map(run, works[1:])
+        run(works[0])
+        list(others)
+    steps, how = torch.from_numpy(ends).view(2, *codes.shape[:2])
+    return codes, steps, how

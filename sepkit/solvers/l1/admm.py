@@ -1,15 +1,18 @@
-"""The lasso by over-relaxed ADMM, the fastest solver for dense codes."""
+"""The lasso by over-relaxed ADMM, the solver for very dense codes and for every device but the CPU."""
 
 import torch
 from torch import Tensor
 
 from sepkit.dsp.tensors import tiny
-from sepkit.solvers.l1.problem import Problem, Stage
+from sepkit.solvers.l1.problem import Problem
+from sepkit.solvers.result import SparseCode
 from sepkit.solvers.rounds import State
 
 RELAXATION = 1.9
 STRIDE = 12
+MANY_ATOMS = 128
 PROOF_SLACK = 12
+"""A frame with more atoms in use than the first may stop on an estimate, with a gap of up to this many tolerances."""
 
 
 def rebalanced(state: State, codes_moved: Tensor, dual_moved: Tensor) -> Tensor:
@@ -24,7 +27,7 @@ def rebalanced(state: State, codes_moved: Tensor, dual_moved: Tensor) -> Tensor:
     return (state["rho"] * ratio.nan_to_num(1).clamp(0.1, 10) ** pace).maximum(state["softest"])
 
 
-def admm(problem: Problem, max_iter: int) -> Stage:
+def admm(problem: Problem, max_iter: int) -> SparseCode:
     """Solve by ADMM in its Douglas-Rachford form (Boyd et al. 2011; Eckstein and Bertsekas 1992).
 
     The only variable is s = z + u, from which soft thresholding splits the codes z and the scaled dual u:
@@ -54,7 +57,7 @@ def admm(problem: Problem, max_iter: int) -> Stage:
         bulk = RELAXATION * rho / (gram.bulk + rho)
         gains = RELAXATION * rho / (gram.values + rho) - bulk
         threshold, kept = state["penalty"] / rho, bulk - RELAXATION / 2
-        constant = gram.mix(state["pull"], gains / rho).addcmul_(state["pull"], bulk / rho)
+        constant = gram.ridge_codes(state["pull"], rho).mul_(RELAXATION)
         split, first_dual = first, problem.excess(first, threshold)
         dual, spare, target = first_dual, torch.empty_like(first), torch.empty_like(first)
         for step in range(steps):
@@ -71,8 +74,8 @@ def admm(problem: Problem, max_iter: int) -> Stage:
         estimate = rho * move.norm(dim=-1, keepdim=True).square() * age * (0.4 + age / 200)
         gap, lower, apart = problem.bounds(state, codes, codes + move, move.add_(dual).mul_(rho))
         # The gap is set by the worst of the active atoms, so it overstates more the more there are.
-        slack = (codes.sign().abs_().sum(-1, keepdim=True) / 3).clamp_(1, PROOF_SLACK)
+        slack = codes.sign().abs_().sum(-1, keepdim=True).gt_(MANY_ATOMS).mul_(PROOF_SLACK).clamp_(min=1)
         finished = torch.minimum(gap, torch.maximum(estimate + apart, gap / slack)) <= 0.9 * problem.tol * lower
         return codes, finished[..., 0]
 
-    return Stage(prepare, advance, max_iter, STRIDE)
+    return problem.iterate(prepare, advance, max_iter=max_iter, stride=STRIDE)

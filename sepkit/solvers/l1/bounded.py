@@ -31,7 +31,7 @@ def within_bound(
     limit, tol = layout.fold(bound, "bound"), amount(tol, "tol")
     require(limit.shape[-1] == 1 and (limit >= 0).all(), "bound must be one number, or one per frame, and not negative")
     if not layout.frames.numel():
-        return minimise(Problem.of(frames, atoms, bound, None, nonnegative, tol))
+        return minimise(Problem.of(frames, atoms, bound, None, nonnegative, tol), partial(fastest, max_iter=max_iter))
     inputs = layout.frames, layout.atoms, layout.scaled_codes(limit.double()).amax(axes, keepdim=True)
     wanted = tracked(*inputs)
     frames, atoms, limit = (x.detach().double() for x in inputs)
@@ -58,7 +58,7 @@ def _bisect(
     for _ in range(MOST_STEPS):
         penalty = low.sqrt() * high.sqrt()
         problem = Problem.of(frames, atoms, penalty, codes, nonnegative, tol / 10)
-        result = problem.solve(*fastest(problem, max_iter))
+        result = problem.solve(partial(fastest, max_iter=max_iter))
         codes, spent = result.codes, spent + result.iterations
         norm = codes.abs().sum(axes, keepdim=True)
         met = ((norm - limit).abs() <= tol / 10 * limit) | (high <= (1 + tol / 10) * low)

@@ -20,30 +20,25 @@ class Gram:
         values: (n_groups, 1, rank) the other eigenvalues.
         basis: (n_groups, rank, n_atoms) their eigenvectors, as rows.
         columns: The transpose of `basis`, contiguous.
+        thin: Whether `basis` spans every frame's inner products with the atoms.
     """
 
     bulk: Tensor
     values: Tensor
     basis: Tensor
     columns: Tensor
+    thin: bool
 
     @classmethod
     def of(cls, atoms: Tensor) -> "Gram":
         n_atoms, size = atoms.shape[-2:]
         exact, eps = atoms.double(), torch.finfo(atoms.dtype).eps
-        if n_atoms >= 2 * size:
-            values, vectors = torch.linalg.eigh(exact.mT @ exact)
-            values = values * (values > 1e-14 * values[:, -1:])
-            basis = (exact @ vectors).mT * torch.where(values > 0, values.rsqrt(), 0)[..., None]
-            bulk = torch.zeros_like(values[:, :1])
-        else:
-            middle, values, vectors = _spectrum(exact @ exact.mT, 8 * eps)
-            apart = (values - middle).abs() > 8 * eps * values[:, -1:]
-            rank = max(1, int(apart.sum(-1).max()))
-            order = (~apart).argsort(dim=-1, stable=True)[:, :rank]
-            values, basis, bulk = values.gather(-1, order), vectors.mT.take_along_dim(order[..., None], -2), middle
+        # With fewer than twice as many atoms as samples, most eigenvalues may be one and the same.
+        common = _common_spectrum(exact @ exact.mT, 8 * eps) if n_atoms < 2 * size else None
+        bulk, values, basis = common or _thin_spectrum(exact)
         basis = basis.to(atoms.dtype)
-        return cls(bulk[:, None].to(atoms), values[:, None].to(atoms), basis.contiguous(), basis.mT.contiguous())
+        bulk, values = bulk[:, None].to(atoms), values[:, None].to(atoms)
+        return cls(bulk, values, basis.contiguous(), basis.mT.contiguous(), common is None)
 
     def mix(self, codes: Tensor, gains: Tensor) -> Tensor:
         """`codes @ basis.mT @ diag(gains) @ basis`."""
@@ -51,6 +46,13 @@ class Gram:
 
     def apply(self, codes: Tensor) -> Tensor:
         return self.mix(codes, self.values - self.bulk).addcmul_(codes, self.bulk)
+
+    def ridge_codes(self, pull: Tensor, ridge: Tensor) -> Tensor:
+        """`pull @ inverse(gram + ridge·I)`, for `pull = frames @ atoms.mT`."""
+        if self.thin:  # the bulk's part is zero, and a small ridge would magnify the rounding that stands for it
+            return self.mix(pull, 1 / (self.values + ridge))
+        bulk = 1 / (self.bulk + ridge)
+        return self.mix(pull, 1 / (self.values + ridge) - bulk).addcmul_(pull, bulk)
 
     def energy(self, codes: Tensor) -> Tensor:
         """`‖codes @ atoms‖²`, keeping the last axis."""
@@ -62,19 +64,32 @@ class Gram:
         return torch.maximum(self.values.amax(-1, keepdim=True), self.bulk).clamp(min=tiny(self.bulk))
 
 
-def _spectrum(gram: Tensor, rounding: float) -> tuple[Tensor, Tensor, Tensor]:
-    """The commonest eigenvalue; and, in rising order, at least those that differ from it, with their vectors.
+def _thin_spectrum(atoms: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """A bulk of zero, and the other eigenvalues with their vectors, from the smaller of the two products."""
+    wide = atoms.shape[-2] > atoms.shape[-1]
+    values, vectors = torch.linalg.eigh(atoms.mT @ atoms if wide else atoms @ atoms.mT)
+    values = values * (values > 1e-14 * values[:, -1:])
+    basis = (atoms @ vectors).mT * torch.where(values > 0, values.rsqrt(), 0)[..., None] if wide else vectors.mT
+    return torch.zeros_like(values[:, :1]), values, basis
 
-    Where most atoms are orthonormal few differ, and a random sketch finds them (Halko et al. 2011).
+
+def _common_spectrum(gram: Tensor, rounding: float) -> tuple[Tensor, Tensor, Tensor] | None:
+    """If most atoms are orthonormal: their energy, and the eigenvalues that differ from it, with their vectors.
+
+    Where those are very few, a random sketch finds them (Halko et al. 2011).
     """
     size = gram.shape[-1]
-    middle = gram.diagonal(dim1=-2, dim2=-1).median(-1, keepdim=True).values
-    rest = gram - middle.expand(-1, size).diag_embed()
-    if size >= 128 and ((rest.abs() < rounding * middle[..., None]).count_nonzero((1, 2)) > size**2 // 2).all():
-        span = torch.linalg.qr(rest @ gaussian((size, size // 4), generator(0), gram)).Q
-        inside = span.mT @ rest @ span
-        if ((rest - span @ inside @ span.mT).norm(dim=(1, 2)) < rounding * size**0.5 * middle[:, 0]).all():
-            values, vectors = torch.linalg.eigh(inside)
-            return middle, (values + middle).clamp(min=0), span @ vectors
-    values, vectors = torch.linalg.eigh(gram)
-    return values.median(-1, keepdim=True).values.clamp(min=0), values.clamp(min=0), vectors
+    bulk = gram.diagonal(dim1=-2, dim2=-1).median(-1, keepdim=True).values
+    rest = gram - bulk.expand(-1, size).diag_embed()
+    if not ((rest.abs() < rounding * bulk[..., None]).count_nonzero((1, 2)) > size**2 // 4).all():
+        return None
+    span = torch.linalg.qr(rest @ gaussian((size, -(-size // 4)), generator(0), gram)).Q
+    inside = span.mT @ rest @ span
+    if ((rest - span @ inside @ span.mT).norm(dim=(1, 2)) < rounding * size**0.5 * bulk[:, 0]).all():
+        shifts, vectors = torch.linalg.eigh(inside)
+        vectors = span @ vectors
+    else:
+        shifts, vectors = torch.linalg.eigh(rest)
+    apart = shifts.abs() > rounding * (bulk + shifts[:, -1:])
+    order = (~apart).argsort(dim=-1, stable=True)[:, : max(1, int(apart.sum(-1).max()))]
+    return bulk, (bulk + shifts.gather(-1, order)).clamp(min=0), vectors.mT.take_along_dim(order[..., None], -2)

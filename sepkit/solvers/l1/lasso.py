@@ -6,17 +6,13 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from sepkit.dsp.tensors import dot, inner
 from sepkit.errors import InputError
 from sepkit.solvers.arguments import count, without_autocast
-from sepkit.solvers.l1.active_set import MOST_ATOMS, active_set
 from sepkit.solvers.l1.bounded import within_bound
 from sepkit.solvers.l1.choice import fastest
 from sepkit.solvers.l1.minimiser import minimise
 from sepkit.solvers.l1.problem import Problem
 from sepkit.solvers.result import SparseCode
-
-ROUGH_STEPS = 12
 
 
 class Coder(Protocol):
@@ -42,8 +38,8 @@ def lasso(
 ) -> SparseCode:
     """Minimise ½‖frame − codes @ atoms‖² + ‖penalty · codes‖₁ for each frame, by the fastest solver.
 
-    Frames with sparse codes are solved exactly by an active set, and the others by ADMM. A warm start or a
-    loose tolerance goes to ADMM alone, which then needs few steps.
+    On the CPU, frames are solved exactly by a compiled active set, and those with hundreds of non-zero codes by
+    ADMM. On other devices all are solved by ADMM.
 
     The codes carry the exact minimiser's derivatives, of every order, with respect to `frames`, `atoms` and
     `penalty` or `bound`. Nothing is stored per step.
@@ -58,8 +54,8 @@ def lasso(
             semi-blind MCA paper.
         initial: Codes to start from.
         nonnegative: Allow no code below zero.
-        tol: A frame stops when its objective is estimated to be within this share of the optimum, and its
-            duality gap proves it within 1 to 12 times that: 1 for up to 3 active atoms, 12 from 36 on.
+        tol: A frame stops when its objective is proved to be within this share of the optimum. Under ADMM, one with
+            over 128 active atoms stops when it is estimated to be, and proved to be within 12 times that.
         max_iter: Most steps for a frame.
 
     Examples:
@@ -76,21 +72,12 @@ def lasso(
     if penalty is None or bound is not None:
         raise InputError("give lasso either a penalty or a bound")
     problem = Problem.of(frames, atoms, penalty, initial, nonnegative, tol)
-    return minimise(problem, *fastest(problem, max_iter))
+    return minimise(problem, partial(fastest, max_iter=max_iter))
 
 
 @torch.no_grad()
-@without_autocast
 def rough_lasso(
     frames: Tensor, atoms: Tensor, *, penalty: Tensor | float, initial: Tensor | None = None, tol: float = 0.05
 ) -> SparseCode:
-    """Codes good enough to learn from: those of a dozen active-set steps, unless most frames need many more."""
-    if initial is None and atoms.shape[-2] <= MOST_ATOMS:
-        problem = Problem.of(frames, atoms, penalty, None, False, tol)
-        found = problem.solve(partial(active_set, max_iter=ROUGH_STEPS, patient=True))
-        left = frames - inner(found.codes, atoms.mT)
-        if inner(left, atoms).abs_().sub_(1.5 * penalty).amax(-1).median() < 0:
-            worse = dot(left, left) + 2 * (penalty * found.codes.abs()).sum(-1, keepdim=True) > dot(frames, frames)
-            found.codes.masked_fill_(worse, 0)
-            return found
+    """Codes good enough to learn from."""
     return lasso(frames, atoms, penalty=penalty, initial=initial, tol=tol)

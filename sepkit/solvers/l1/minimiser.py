@@ -5,7 +5,6 @@ and Ponce 2012). Codes whose objective is within 1e-3 often have a few atoms too
 changes the gradient as much as any other atom. So the backward pass first settles the support.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -14,25 +13,25 @@ from torch import Tensor
 
 from sepkit.solvers.implicit import differentiable_as, tracked
 from sepkit.solvers.l1.choice import fastest
-from sepkit.solvers.l1.problem import Problem, Stage
+from sepkit.solvers.l1.problem import Problem, Solver
 from sepkit.solvers.refit import refit
 from sepkit.solvers.result import SparseCode
 from sepkit.solvers.rounds import front, take
 
 ATTEMPTS = ((True, 1e-6, 600), (False, 1e-9, 3000), (True, 1e-12, 3000))
-"""Whether to start warm, the tolerance and the most steps. A cold start reaches the active set, which tells
-apart atoms that are too alike for ADMM."""
+"""Whether to start warm, the tolerance and the most steps. A cold start rids the codes of atoms that are
+only like the right ones."""
 SLACK = 1e-7
 """The share of the penalty by which the optimality conditions may be missed."""
 ROUNDING = 1e-14
 """The same, as a share of the strongest pull."""
 
 
-def minimise(problem: Problem, *stages: Callable[[Problem], Stage]) -> SparseCode:
+def minimise(problem: Problem, solver: Solver) -> SparseCode:
     """`problem.solve`, with codes that are differentiable if a gradient is wanted."""
     if not tracked(*problem.inputs):
-        return problem.solve(*stages)
-    result, formula = problem.run(*stages), partial(_formula, nonnegative=problem.nonnegative)
+        return problem.solve(solver)
+    result, formula = problem.run(solver), partial(_formula, nonnegative=problem.nonnegative)
     codes = differentiable_as(result.codes, formula, *problem.inputs, result.codes)
     return problem.layout.result(replace(result, codes=codes))
 
@@ -55,7 +54,7 @@ def settled(frames: Tensor, atoms: Tensor, penalty: Tensor, codes: Tensor, *, no
             break
         before = take(codes, rows)
         problem = Problem.of(take(frames, rows), atoms, take(penalty, rows), before if warm else None, nonnegative, tol)
-        result = problem.solve(*fastest(problem, max_iter))
+        result = problem.solve(partial(fastest, max_iter=max_iter))
         better = take(doubtful, rows) & (result.converged | warm)
         codes.flatten(0, 1)[rows] = result.codes.where(better[..., None], before)
     return codes

@@ -13,7 +13,7 @@ from sepkit.solvers.arguments import amount
 from sepkit.solvers.l1.gram import Gram
 from sepkit.solvers.layout import Layout
 from sepkit.solvers.result import SparseCode
-from sepkit.solvers.rounds import Advance, State, run_rounds, take
+from sepkit.solvers.rounds import Advance, State, front, run_rounds, take
 
 PENALTY_RANGE = 1e30
 """At a layout's scale, a penalty beyond this, or below its reciprocal, acts no differently from one at it."""
@@ -23,37 +23,19 @@ RESOLUTION = 1e-11
 """The least objective, as a share of a frame's energy, in which float64 still tells good codes from bad."""
 
 
-@dataclass(frozen=True)
-class Stage:
-    """A solver, for `run_rounds`. `prepare` adds its own variables to the state, given any warm start."""
+Solver = Callable[["Problem"], SparseCode]
+"""Gives folded codes at the layout's scale."""
 
-    prepare: Callable[[State, Tensor | None], State]
-    advance: Advance
-    max_iter: int
-    stride: int
-    capacity: int | None = None
-    refill: bool = True
-
-
-@dataclass(frozen=True)
-class Retry:
-    """A solver for only those unfinished frames that `takes` picks, from their codes and their steps so far."""
-
-    takes: Callable[[Tensor, Tensor], Tensor]
-    make: Callable[["Problem"], Stage]
-
-    def __call__(self, problem: "Problem") -> Stage:
-        return self.make(problem)
+Prepare = Callable[[State, Tensor | None], State]
+"""An iteration's own variables, from the problem's and any warm start."""
 
 
 @dataclass(frozen=True)
 class Problem:
     """min ½‖frame − codes @ atoms‖² + ‖penalty · codes‖₁ for each frame.
 
-    Frames are divided by their peak, so nothing here depends on their level. A solver's state holds,
-    per frame, `pull` (frame @ atoms.mT), `energy` (‖frame‖²), `penalty` and `peak` (max |pull|).
     `inputs` are the frames, atoms and penalty with their place in the caller's graph; the rest is detached.
-    `light` says that rounding matters beside some frame's penalty.
+    `fine_penalty` is in float64, and `light` marks the frames beside whose penalty rounding matters, if any.
     """
 
     layout: Layout
@@ -61,9 +43,9 @@ class Problem:
     initial: Tensor | None
     nonnegative: bool
     tol: float
-    dtype: torch.dtype
     inputs: tuple[Tensor, Tensor, Tensor]
-    light: bool
+    fine_penalty: Tensor | None
+    light: Tensor | None
 
     @classmethod
     def of(
@@ -82,15 +64,31 @@ class Problem:
         inputs, layout, penalty = (layout.frames, layout.atoms, penalty), layout.detached(), penalty.detach()
         level = layout.frames.norm(dim=-1) * layout.atoms.norm(dim=-1).amax(-1, keepdim=True)
         least = max(1.5 * torch.finfo(dtype).eps / max(tol, 1e-12), RESOLUTION)
-        if light := bool((penalty.amin(-1) < least * level).any()):
-            # Under so light a penalty, rounding in float32 would be larger than the tolerance.
-            layout = replace(layout, frames=layout.frames.double(), atoms=layout.atoms.double())
-            penalty = layout.scaled_penalty(given.detach()).double()
-            penalty = penalty.clamp(1 / PENALTY_RANGE, PENALTY_RANGE).where(given > 0, 0)
+        light, fine = penalty.amin(-1) < least * level, None
+        if light.any():
+            fine = layout.scaled_penalty(given.detach()).double()
+            fine = fine.clamp(1 / PENALTY_RANGE, PENALTY_RANGE).where(given > 0, 0)
         if initial is not None:
             initial = layout.scaled_codes(layout.fold(initial, "initial").detach()).to(layout.frames)
             initial = initial.expand(-1, -1, layout.atoms.shape[1])
-        return cls(layout, penalty, initial, nonnegative, tol, dtype, inputs, light)
+        return cls(layout, penalty, initial, nonnegative, tol, inputs, fine, None if fine is None else light)
+
+    def in_float64(self) -> "Problem":
+        layout = replace(self.layout, frames=self.layout.frames.double(), atoms=self.layout.atoms.double())
+        penalty = self.penalty.double() if self.fine_penalty is None else self.fine_penalty
+        return replace(self, layout=layout, penalty=penalty, initial=_changed(self.initial, Tensor.double))
+
+    def _with_only(self, wanted: Tensor, pick: Callable[[Tensor], Tensor]) -> "Problem":
+        """The frames that `pick` takes. Those among them that are not wanted become silent, which costs no steps."""
+        kept = pick(wanted[..., None])
+        return replace(
+            self,
+            layout=replace(self.layout, frames=pick(self.layout.frames) * kept, peaks=pick(self.layout.peaks)),
+            penalty=pick(self.penalty),
+            initial=_changed(self.initial, lambda codes: pick(codes) * kept),
+            fine_penalty=_changed(self.fine_penalty, pick),
+            light=None,
+        )
 
     @cached_property
     def gram(self) -> Gram:
@@ -123,19 +121,48 @@ class Problem:
         gap += codes.abs().mul_(penalty).sum(-1, keepdim=True) - scale * on_codes - rounding * state["energy"]
         return gap, (scale * (overlap - scale * misfit / 2)).clamp_(min=0), apart
 
-    def solve(self, *stages: Callable[["Problem"], Stage]) -> SparseCode:
+    def solve(self, solver: Solver) -> SparseCode:
         """`run`, with the caller's axes and scale."""
-        return self.layout.result(self.run(*stages))
+        return self.layout.result(self.run(solver))
 
-    def run(self, *stages: Callable[["Problem"], Stage]) -> SparseCode:
-        """Run solvers in turn, each on the frames that the last one left unfinished."""
+    def run(self, solver: Solver) -> SparseCode:
+        """Frames under so light a penalty that float32's rounding would pass the tolerance are solved in float64."""
+        if self.light is None:
+            return solver(self)
+
+        def finely(rest: Problem) -> SparseCode:
+            found = solver(rest := rest.in_float64())
+            return replace(found, converged=found.converged & ~rest._unresolved(found.codes))
+
+        if self.layout.frames.dtype == torch.float64 or self.light.all():
+            found = finely(self)
+            return replace(found, codes=found.codes.to(self.layout.frames))
+        return self.retried(solver(self._with_only(~self.light, lambda values: values)), self.light, finely)
+
+    def retried(self, found: SparseCode, wanted: Tensor, solver: Solver) -> SparseCode:
+        """`found`, in which the wanted frames have been solved anew. It is changed in place."""
+        rows = front(wanted)
+        again, own = solver(self._with_only(wanted, partial(take, rows=rows))), take(wanted, rows)
+        for old, new in (
+            (found.codes, again.codes.to(found.codes).where(own[..., None], take(found.codes, rows))),
+            (found.converged, again.converged.where(own, take(found.converged, rows))),
+            (found.iterations, again.iterations + take(found.iterations, rows)),
+        ):
+            old.flatten(0, 1).index_copy_(0, rows.flatten(), new.flatten(0, 1))
+        return found
+
+    def iterate(self, prepare: Prepare, advance: Advance, *, max_iter: int, stride: int) -> SparseCode:
+        """Run an iteration in rounds, on frames divided by their peak, so that nothing depends on their level.
+
+        Its state holds, per frame, `pull` (frame @ atoms.mT), `energy` (‖frame‖²), `penalty` and `peak` (max |pull|).
+        """
         frames, atoms = self.layout.frames, self.layout.atoms
         level = torch.where(self.layout.peaks > 0, self.layout.peaks, 1).to(frames)
         # Zero is optimal wherever no atom is pulled harder than its penalty.
         answers = inner(frames, atoms).contiguous()
         pending = (answers if self.nonnegative else answers.abs_()).sub_(self.penalty).amax(-1) > 0
 
-        def start(stage: Stage, rows: Tensor) -> State:
+        def start(rows: Tensor) -> State:
             own_level = take(level, rows)
             own = take(frames, rows) / own_level
             state = {
@@ -144,31 +171,11 @@ class Problem:
                 "energy": dot(own, own),
             }
             state["peak"] = state["pull"].abs().amax(-1, keepdim=True).clamp_(min=tiny(own))
-            return state | stage.prepare(state, None if self.initial is None else take(self.initial, rows) / own_level)
+            return state | prepare(state, _changed(self.initial, lambda codes: take(codes, rows) / own_level))
 
-        spent = torch.zeros_like(pending, dtype=torch.long)
-        answers.zero_()
-        for make in stages:
-            taken = pending.clone()
-            if isinstance(make, Retry):
-                taken[pending] = make.takes(answers[pending], spent[pending])
-            if taken.any():
-                stage = make(self)
-                result = run_rounds(
-                    partial(start, stage),
-                    stage.advance,
-                    answers,
-                    taken,
-                    max_iter=stage.max_iter,
-                    stride=stage.stride,
-                    capacity=stage.capacity,
-                    refill=stage.refill,
-                )
-                pending, spent = pending & ~(taken & result.converged), spent + result.iterations
-        answers.mul_(level)
-        if self.light:
-            pending |= self._unresolved(answers)
-        return SparseCode(answers.to(self.dtype), ~pending, spent)
+        found = run_rounds(start, advance, answers.zero_(), pending, max_iter=max_iter, stride=stride)
+        found.codes.mul_(level)
+        return found
 
     def _unresolved(self, codes: Tensor) -> Tensor:
         """The frames whose penalty is lost in rounding, so that any codes which fit them pass for the sparsest."""
@@ -180,3 +187,7 @@ class Problem:
         left = frames - codes @ atoms
         objective = dot(left, left) / 2 + dot(codes.abs(), self.penalty)
         return lost & (objective < RESOLUTION * dot(frames, frames))[..., 0]
+
+
+def _changed(values: Tensor | None, change: Callable[[Tensor], Tensor]) -> Tensor | None:
+    return None if values is None else change(values)

@@ -8,7 +8,7 @@ from torch import Tensor
 from sepkit.dsp.tensors import dot
 from sepkit.solvers.arguments import count, without_autocast
 from sepkit.solvers.l1.minimiser import minimise
-from sepkit.solvers.l1.problem import Problem, Stage
+from sepkit.solvers.l1.problem import Problem
 from sepkit.solvers.result import SparseCode
 from sepkit.solvers.rounds import State
 
@@ -52,7 +52,7 @@ def fista(
     return minimise(problem, partial(_descend, max_iter=count(max_iter, "max_iter"), accelerate=True))
 
 
-def _descend(problem: Problem, max_iter: int, *, accelerate: bool) -> Stage:
+def _descend(problem: Problem, max_iter: int, *, accelerate: bool) -> SparseCode:
     step = 1 / problem.gram.largest
 
     def prepare(state: State, initial: Tensor | None) -> State:
@@ -76,4 +76,4 @@ def _descend(problem: Problem, max_iter: int, *, accelerate: bool) -> Stage:
         gap, dual, _ = problem.bounds(state, codes, codes, state["pull"] - problem.gram.apply(codes))
         return codes, (gap <= problem.tol * dual)[..., 0]
 
-    return Stage(prepare, advance, max_iter, stride=20)
+    return problem.iterate(prepare, advance, max_iter=max_iter, stride=20)

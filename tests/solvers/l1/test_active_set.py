@@ -1,4 +1,6 @@
+import threading
 from functools import partial
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -7,15 +9,16 @@ from hypothesis import strategies as st
 
 from sepkit.dsp.tensors import argmax_, unit
 from sepkit.solvers import lasso
-from sepkit.solvers.l1.active_set import MOST_SLOTS, MOST_STEPS, active_set
+from sepkit.solvers.l1 import active_set as driver
 from sepkit.solvers.l1.gram import Gram
+from sepkit.solvers.l1.kernel.compilation import compiled
 from sepkit.solvers.l1.lasso import rough_lasso
 from sepkit.solvers.l1.problem import Problem
 from tests.solvers.l1.test_lasso import objective, oracle, problem
 
 
 def alone(frames, atoms, penalty, nonnegative=False):
-    return Problem.of(frames, atoms, penalty, None, nonnegative, 1e-3).solve(partial(active_set, max_iter=MOST_STEPS))
+    return Problem.of(frames, atoms, penalty, None, nonnegative, 1e-3).solve(partial(driver.active_set, max_iter=999))
 
 
 def hum(n_frames=200):
@@ -34,14 +37,60 @@ def test_sparse_frames_get_the_support_and_values_of_the_homotopy(seed, nonnegat
     torch.testing.assert_close(result.codes, oracle(frames, atoms, 1.3, positive=nonnegative), atol=0.01, rtol=0)
 
 
-def test_dense_frames_are_given_up_early_and_finished_by_admm(device):
-    frames, atoms = problem(20, 300, 100, device)
-    penalty = frames.new_tensor([1.8, 0.02]).repeat(10)[:, None]
-    first, result = alone(frames, atoms, penalty), lasso(frames, atoms, penalty=penalty)
-    assert first.converged.tolist() == [True, False] * 10 and first.iterations[1::2].max() < MOST_SLOTS / 2
+@pytest.mark.parametrize(("n_atoms", "size"), [(1, 1), (15, 40), (17, 16), (65, 33), (200, 70)])
+@pytest.mark.parametrize("warm", [False, True])
+def test_codes_that_fill_the_frame_are_exact_at_sizes_around_whole_vectors(n_atoms, size, warm):
+    frames, atoms = problem(6, n_atoms, size)
+    initial = torch.randn(6, n_atoms) if warm else None
+    result = Problem.of(frames, atoms, 0.01, initial, False, 1e-9).solve(partial(driver.active_set, max_iter=999))
+    assert result.converged.all()
+    torch.testing.assert_close(result.codes, oracle(frames, atoms, 0.01), atol=1e-6, rtol=0)
+
+
+def test_dense_frames_are_given_up_early_and_finished_by_admm():
+    frames, basis = torch.randn(6, 400).double(), torch.linalg.qr(torch.randn(400, 400).double()).Q
+    penalty = frames.new_tensor([1.8, 0.02]).repeat(3)[:, None]
+    first, result = alone(frames, basis, penalty), lasso(frames, basis, penalty=penalty)
+    assert first.converged.tolist() == [True, False] * 3 and (first.codes[1::2] != 0).sum(1).max() < 40
     assert result.converged.all() and torch.equal(result.codes[::2], first.codes[::2])
-    best = objective(frames[1::2], atoms, oracle(frames[1::2], atoms, 0.02), 0.02)
-    assert (objective(frames[1::2], atoms, result.codes[1::2], 0.02) <= 1.001 * best).all()
+    exact = (frames @ basis.T).sign() * ((frames @ basis.T).abs() - penalty).relu()
+    assert (objective(frames, basis, result.codes, penalty) <= 1.001 * objective(frames, basis, exact, penalty)).all()
+
+
+def test_only_frames_with_a_very_light_penalty_are_solved_in_float64():
+    (frames, atoms), penalty, seen = problem(), torch.tensor([0.5] * 11 + [1e-5])[:, None], {}
+
+    def solver(part):
+        seen[part.layout.frames.dtype] = int(part.layout.frames.any(-1).sum())
+        return driver.active_set(part, 999)
+
+    result = Problem.of(frames.float(), atoms, penalty, None, False, 1e-3).solve(solver)
+    assert seen == {torch.float32: 11, torch.float64: 1} and result.converged.all()
+    torch.testing.assert_close(result.codes[11].double(), oracle(frames, atoms, 1e-5)[11], atol=1e-3, rtol=0)
+
+
+def test_the_kernel_runs_on_torchs_count_of_threads_with_the_same_answer(monkeypatch):
+    frames, atoms = problem(600, 100, 32)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    expected, kernel, meeting = alone(frames, atoms, 0.5).codes, driver._kernels[torch.float64], threading.Barrier(3)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    monkeypatch.setitem(driver._kernels, torch.float64, lambda *given: (meeting.wait(30), kernel(*given)))
+    assert torch.equal(alone(frames, atoms, 0.5).codes, expected) and kernel.targetoptions["nogil"]
+
+
+def doubled(number):
+    return 2 * number
+
+
+def test_compiled_code_is_cached_and_compiled_anew_if_the_cache_is_damaged_or_cannot_be_written(tmp_path, monkeypatch):
+    monkeypatch.setattr("numba.config.CACHE_DIR", str(tmp_path))
+    first, second = compiled(doubled, 1), compiled(doubled, 1)
+    assert not first.stats.cache_hits and second.stats.cache_hits and second(4) == 8
+    for path in tmp_path.rglob("*.nb?"):
+        path.write_bytes(b"damaged")
+    assert compiled(doubled, 1)(4) == 8
+    monkeypatch.setattr("tempfile.TemporaryFile", Mock(side_effect=PermissionError))
+    assert (unsaved := compiled(doubled, 1.0))(4.0) == 8 and unsaved.stats.cache_path is None
 
 
 @pytest.mark.parametrize("penalty", [0.01, 0.2])
