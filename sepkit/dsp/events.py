@@ -60,7 +60,8 @@ class Span(NamedTuple):
 class Burst(NamedTuple):
     """Pulses in close succession. Each pulse lasts until the next, and the last for one mean interval.
 
-    `lowered_db` is about how far their sound was lowered, where the method can tell.
+    `lowered_db` is about how far their sound was lowered, where the method can tell. `doubtful_s` is the part of
+    `seconds` that rests on pulses whose kind, or presence, is in doubt.
     """
 
     start_s: float
@@ -70,6 +71,7 @@ class Burst(NamedTuple):
     seconds: dict[str, float]
     runs: list[Span]
     lowered_db: float | None = None
+    doubtful_s: float = 0.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -177,4 +179,5 @@ class Events(Sequence[Event]):
                 dict(zip(self.names, seconds, strict=True)),
                 runs,
                 _lowered_db(rows),
+                float(np.diff(edges) @ (rows["confidence"] < LEAST_CONFIDENCE)),
             )

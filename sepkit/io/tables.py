@@ -52,7 +52,15 @@ def write_events(folder: Path, events: Events, bursts: list[Burst]) -> None:
     write_table(folder / "events.csv", ("time_s", "template", "gain", "confidence", "burst", "given"), rows)
     write_table(
         folder / "bursts.csv",
-        ("start_s", "duration_s", "pulses", "rate_hz", *(f"{name}_s" for name in events.names), "lowered_db"),
+        (
+            "start_s",
+            "duration_s",
+            "pulses",
+            "rate_hz",
+            *(f"{name}_s" for name in events.names),
+            "lowered_db",
+            "doubtful_s",
+        ),
         (
             (
                 f"{x.start_s:.6f}",
@@ -61,6 +69,7 @@ def write_events(folder: Path, events: Events, bursts: list[Burst]) -> None:
                 f"{x.rate_hz:.3f}",
                 *(f"{s:.6f}" for s in x.seconds.values()),
                 x.lowered_db,
+                f"{x.doubtful_s:.6f}",
             )
             for x in bursts
         ),

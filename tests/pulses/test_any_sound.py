@@ -5,6 +5,7 @@ import torch
 
 import sepkit
 from sepkit import scenes
+from sepkit.dsp.events import Events
 from sepkit.dsp.framing import place_at
 from sepkit.scenes.sounds import Draw
 from tests.helpers import RATE, mistakes, ring, snr, stun, voice
@@ -109,3 +110,9 @@ def test_an_engine_is_not_taken_out_of_a_recording_without_it():
     speech = speech * heard.std() / speech.std()
     assert snr(speech, sepkit.separate(speech + heard, RATE, known=example).stems["background"]) > 5
     assert not sepkit.separate(speech + heard.std() * draw.clutter(6 * RATE), RATE, known=example).stems["known"].any()
+
+
+def test_a_burst_tells_how_many_of_its_seconds_are_in_doubt():
+    times, sure = torch.arange(10) / 10, torch.tensor([1.0] * 7 + [0.55] * 3)
+    (burst,) = Events.of(times, (times > 0.45).long(), sure, sure, ("open", "loaded"), 0.1).bursts()
+    assert burst.doubtful_s == pytest.approx(0.3) and burst.seconds["loaded"] == pytest.approx(0.5)
