@@ -12,7 +12,8 @@ from llvmlite import binding
 
 # Without Numba's runtime nothing can be allocated, and no array's references are counted.
 OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "fastmath": {"contract", "reassoc"}, "_nrt": False}
-inlined: Callable = numba.njit(forceinline=True, **OPTIONS | {"no_cpython_wrapper": True, "no_cfunc_wrapper": True})
+INTERNAL: dict[str, Any] = {"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+inlined: Callable = numba.njit(**INTERNAL, **OPTIONS)
 
 
 def compiled(function: Callable, *example: Any) -> Callable:
