@@ -43,7 +43,7 @@ def test_a_slowly_moving_source_keeps_its_kinds_and_an_honest_confidence(seed):
 def test_a_steady_train_gets_its_missed_beats_and_doubts_its_strays():
     beats = torch.arange(40) * 800.0
     times = torch.cat([beats[:10], beats[13:], torch.tensor([20_300.0])]).sort().values
-    revised = on_every_beat(Fits.at(times, torch.zeros(len(times), dtype=torch.long), torch.ones(len(times))))
+    revised = on_every_beat(Fits.at(times, torch.zeros(len(times), dtype=torch.long), torch.ones(len(times))), 810)
     stray = revised.time == 20_300
     torch.testing.assert_close(revised.time[~stray], beats.double())
     assert revised.gain[stray] < 0.5 and (revised.confidence < 1).nonzero()[:, 0].tolist() == [10, 11, 12, 26]

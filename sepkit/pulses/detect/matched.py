@@ -240,4 +240,5 @@ class Detector:
             - min(0.4 * self.usual_evidence, 0.6 * CLEAR)
             + math.log(self.sensitivity)
         )
-        return pulses[add_at(torch.zeros_like(worth), burst, worth)[burst] > 10]
+        least = 10 + min(CLEAR / 2, self.usual_evidence / 10)  # speech gives a lone match of CLEAR every few minutes
+        return pulses[add_at(torch.zeros_like(worth), burst, worth)[burst] > least]

@@ -59,8 +59,8 @@ def recurring(heard: Spectrogram) -> list[Tensor]:
     tonal = replace(heard, levels=held.square() / 4)
     seeds = [
         heard.patches(starts, size).median(0).values
-        for size, count in ((SHORT_SEED, N_SEEDS), (LONG_SEED, N_SEEDS - 1))
-        for starts in _alike(heard, size, count)
+        for size in (SHORT_SEED, LONG_SEED)
+        for starts in _alike(heard, size, N_SEEDS)
     ]
     for starts in _alike(tonal, LONG_SEED, 2):
         levels, ridge = (x.patches(starts, LONG_SEED).quantile(SHARED, 0) for x in (heard, tonal))

@@ -17,7 +17,7 @@ from sepkit.pulses.templates import Templates
 ON_BEAT = 0.03
 """Of the period, by which a pulse may miss its beat."""
 STEADY = 0.7
-"""The share of intervals that are one period in a train whose other beats are looked at again."""
+"""The share of pulses that keep the beat in a train whose other beats are looked at again."""
 MOST_SKIPPED = 8
 MISSED, STRAY = 0.8, 0.5
 """The most confidence of a pulse that only the rhythm called for, and of one that is off the beat."""
@@ -37,15 +37,19 @@ def by_direct_sound(dry: Templates, audio: Tensor, pulses: Fits) -> Fits:
     return replace(pulses, kind=found.kind, gain=gain, confidence=real, margin=torch.full_like(gain, torch.inf))
 
 
-def on_every_beat(pulses: Fits) -> Fits:
-    """A steady train with a pulse on each beat that has none, and those that are off the beat made faint."""
-    period = pulses.time.diff().median()
-    misses = (pulses.time.diff() / period - 1).abs()
-    if len(pulses) < 2 * FEWEST or (jitter := float(misses.quantile(STEADY))) > ON_BEAT:
+def on_every_beat(pulses: Fits, period: float) -> Fits:
+    """A train of about this period, in samples, with a pulse on each beat and those that are off the beat made faint."""
+    intervals = pulses.time.diff()
+    if len(intervals := intervals[(intervals - period).abs() < 0.1 * period]) < 2 * FEWEST:
         return pulses
-    slack = max(ON_BEAT, 4 * jitter)
-    beats = neighbour_lags(pulses).abs() / period
+    period = float(intervals.median())
+    slack, beats = (
+        max(ON_BEAT, 6 * float((intervals / period - 1).abs().median())),
+        neighbour_lags(pulses).abs() / period,
+    )
     kept = (((beats - beats.round()).abs() < slack) & (beats > 0.5) & (beats < MOST_SKIPPED)).sum(1) > 1
+    if slack > 4 * ON_BEAT or kept.float().mean() < STEADY:
+        return pulses
     own, strays = pulses[kept], pulses[~kept]
     gaps = own.time.diff(append=own.time[-1:])[:, None]
     count, steps = (gaps / period).round(), ramp(MOST_SKIPPED, gaps) + 1
@@ -59,7 +63,10 @@ def on_every_beat(pulses: Fits) -> Fits:
     return Fits.joined([own, missed, strays]).in_order()
 
 
-def borne_out(pulses: Fits) -> Tensor:
-    """Which of the refitted pulses are not an echo, or some sound of the background's."""
+def borne_out(pulses: Fits, *, by_waveform: bool) -> Tensor:
+    """Which of the refitted pulses are not an echo, or some sound of the background's.
+
+    One that was found `by_waveform` has shown its direct sound, and stands even where its response fits poorly.
+    """
     least = torch.where(pulses.confidence > STRAY, LEAST_GAIN, LEAST_STRAY_GAIN)
-    return pulses.gain > least * _usual_gains(pulses)
+    return (pulses.gain > least * _usual_gains(pulses)) | ((pulses.confidence > MISSED) & by_waveform)

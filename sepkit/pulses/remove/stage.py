@@ -116,7 +116,7 @@ def _fitted(
             fitted, errors = shared.pulses, [(shared.error, shared.hop)]
             own = fitted.time < until
             sound, others = (place_at(shared.sounds[rows], shared.starts[rows], len(audio)) for rows in (own, ~own))
-            pulses = _revised(pulses, fitted) if part.dry and revise else replace(pulses, time=fitted.time)
+            pulses = _revised(part, pulses, fitted) if part.dry and revise else replace(pulses, time=fitted.time)
     fresh, filtered, hop = unshared_sound(
         audio - sound - others, rate, pulses[pulses.time < until], part.lasts, part.examples
     )
@@ -130,7 +130,7 @@ def _shared(part: Part, audio: Tensor, pulses: Fits, *, leading: bool, revise: b
     rate, dry, rough = part.templates.rate, part.dry.waves[:, 0] if part.dry else None, isinstance(part, PatternPart)
     before = round(BEFORE_S * rate) if rough else 3 * part.templates.lead
     if part.dry and revise:
-        pulses = on_every_beat(by_direct_sound(part.dry, audio, pulses))
+        pulses = on_every_beat(by_direct_sound(part.dry, audio, pulses), part.period * rate)
     pulses, burst = (
         replace(pulses, gain=pulses.gain / pulses.gain.median()),
         burst_numbers(pulses.time / rate, part.period),
@@ -145,9 +145,9 @@ def _shared(part: Part, audio: Tensor, pulses: Fits, *, leading: bool, revise: b
     return shared
 
 
-def _revised(pulses: Fits, fitted: Fits) -> Fits:
+def _revised(part: Part, pulses: Fits, fitted: Fits) -> Fits:
     """The refitted pulses that stand, with gains on the scale of the first ones'."""
-    fitted = fitted[borne_out(fitted)].in_order()
+    fitted = fitted[borne_out(fitted, by_waveform=isinstance(part, WaveformPart))].in_order()
     gain = fitted.gain * (pulses.gain.median() / fitted.gain.median())
     return replace(fitted, gain=gain, confidence=fitted.confidence * fitted.margin.sigmoid())
 
