@@ -134,19 +134,23 @@ def usual_power(
         standing = blur((level - base) / (1.5 * error), 2) * (count > 2)
         return (level.exp() - base.exp()).clamp(min=0) * (standing - SIGNIFICANT).mul(2).sigmoid() * (standing > 1)
 
-    # The echo is the rise of the whole cycle over the rest of the recording. The background keeps its level for a
-    # while, so this is measured far less often than there are pulses; but unlike a voice, an echo never pauses.
-    least, middle, count = pooled = quantiles(indices(len(pulses), heard))
-    frames_per_moment = aligned.memory / aligned.frames.hop
-    moments = count.clamp(min=1, max=max(3, int(aligned.owned.sum() / frames_per_moment)))
-    error = 1 / moments + aligned.rests * frames_per_moment / len(aligned.resting)
-    echo = rise(middle.minimum(least + 1.5), usual, (usual - low + 0.1) * error.sqrt(), count)
+    def echo_of(rows: Tensor, least: Tensor, middle: Tensor, count: Tensor) -> Tensor:
+        """The rise of the whole cycle over the rest of the recording. Unlike a voice, an echo never pauses."""
+        # The background keeps its level for a while, so this is measured far less often than there are pulses.
+        per_moment = aligned.memory / aligned.frames.hop
+        moments = count.clamp(min=1, max=max(3, int(aligned.owned[rows].sum() / per_moment)))
+        error = 1 / moments + aligned.rests * per_moment / len(aligned.resting)
+        return rise(middle.minimum(least + 1.5), usual, (usual - low + 0.1) * error.sqrt(), count)
+
+    pooled = quantiles(everyone := indices(len(pulses), heard))
+    common = echo_of(everyone, *pooled)
     expected, examples = heard.new_zeros(*aligned.place.shape, heard.shape[1]), []
     # Kinds with few pulses are too rare for a median of their own.
     kinds = pulses.kind.where((pulses.kind[:, None] == pulses.kind).sum(1) >= FEW // 2, pulses.kind.mode().values)
     for kind in kinds.unique():
         rows = (kinds == kind).nonzero()[:, 0]
         least, middle, count = pooled if len(rows) == len(pulses) else quantiles(rows)
+        echo = common.maximum(echo_of(rows, least, middle, count)) if len(rows) >= 2 * FEW else common
         lowest = blur(middle[count[:, 0] >= count.max() / 2], 2, -2).amin(0).maximum(usual)
         # The background may vary more under these pulses than elsewhere.
         spread = (usual - low).maximum(0.7 * (middle - least).median(0).values) + 0.1
