@@ -118,7 +118,7 @@ def _fitted(
             sound, others = (place_at(shared.sounds[rows], shared.starts[rows], len(audio)) for rows in (own, ~own))
             pulses = _revised(part, pulses, fitted) if part.dry and revise else replace(pulses, time=fitted.time)
     fresh, filtered, hop = unshared_sound(
-        audio - sound - others, rate, pulses[pulses.time < until], part.lasts, part.examples
+        audio - sound - others, rate, pulses[pulses.time < until], part.lasts, part.examples, sound
     )
     sound = sound + fresh
     error = torch.stack([_by_pulse(pulses, *x) for x in (*errors, (filtered, hop))]).sum(0)

@@ -115,8 +115,19 @@ def _beside(shown: Tensor, middle: Tensor, usual: Tensor) -> Tensor:
     )
 
 
+def _in_colour(colour: Tensor, excess: Tensor) -> Tensor:
+    """As much of a (n_bins,) power spectrum as lies under (n_lags, n_bins) excess power in half of its own bands.
+
+    An echo has the colour of the sound that the pulses share, which shows it in bands where a voice would hide it.
+    """
+    colour = blur(colour, min(64, len(colour) // 8)) + tiny(colour)
+    ratios, order = (excess / colour).sort(1)
+    place = ((colour.sqrt() / colour.sqrt().sum())[order].cumsum(1) < 0.5).sum(1, keepdim=True)
+    return (2 * ratios.gather(1, place) * colour).minimum(excess).clamp(min=0)
+
+
 def usual_power(
-    heard: Tensor, aligned: Aligned, pulses: Fits, shown: Tensor | None = None
+    heard: Tensor, aligned: Aligned, pulses: Fits, shown: Tensor | None = None, shared: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """Each pulse's (n_lags, n_bins) power at first sight; the background's floor; the examples at the pulses' level."""
     levels = (blur(heard, 2) + 1e-9 * heard.mean() + tiny(heard)).log()
@@ -151,6 +162,9 @@ def usual_power(
         rows = (kinds == kind).nonzero()[:, 0]
         least, middle, count = pooled if len(rows) == len(pulses) else quantiles(rows)
         echo = common.maximum(echo_of(rows, least, middle, count)) if len(rows) >= 2 * FEW else common
+        if shared is not None and len(rows) >= 2 * FEW:
+            colour = (shared[aligned.place[rows]] * aligned.owned[rows, :, None]).mean((0, 1))
+            echo = echo.maximum(_in_colour(colour, (middle.minimum(least + 1.5).exp() - usual.exp()) * (count > 2)))
         lowest = blur(middle[count[:, 0] >= count.max() / 2], 2, -2).amin(0).maximum(usual)
         # The background may vary more under these pulses than elsewhere.
         spread = (usual - low).maximum(0.7 * (middle - least).median(0).values) + 0.1
@@ -203,7 +217,7 @@ def from_their_like(own: Tensor, expected: Tensor, aligned: Aligned, pulses: Fit
 
 
 def unshared_sound(
-    audio: Tensor, rate: int, pulses: Fits, lasts: int, examples: Tensor | None = None
+    audio: Tensor, rate: int, pulses: Fits, lasts: int, examples: Tensor | None, shared: Tensor
 ) -> tuple[Tensor, Tensor, int]:
     """What the filter takes from 1-D audio; the expected error's energy in each frame; and those frames' hop."""
     scales, taken = [], torch.zeros_like(audio)
@@ -211,7 +225,7 @@ def unshared_sound(
         spectra = (frames := Frames.lasting(seconds, rate)).stft(audio)
         aligned = Aligned.of(frames, len(spectra), rate, pulses, lasts)
         shown = None if examples is None else aligned.shown(examples, rate, pulses)
-        expected, floor, shown = usual_power(power(spectra), aligned, pulses, shown)
+        expected, floor, shown = usual_power(power(spectra), aligned, pulses, shown, power(frames.stft(shared)))
         late = round((EXAMPLE_LEAD_S * rate + 2 * lasts) / frames.hop) + 3
         expected[:, late:, : 1 + round(LOWEST_HZ * frames.size / rate)] = 0
         scales.append((aligned, spectra, expected, floor, shown))
