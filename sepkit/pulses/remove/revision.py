@@ -38,7 +38,7 @@ def by_direct_sound(dry: Templates, audio: Tensor, pulses: Fits) -> Fits:
 
 
 def on_every_beat(pulses: Fits, period: float) -> Fits:
-    """A train of about this period, in samples, with a pulse on each beat and those that are off the beat made faint."""
+    """A train of about this period, in samples, with a pulse on each beat, and any off the beat made faint."""
     intervals = pulses.time.diff()
     if len(intervals := intervals[(intervals - period).abs() < 0.1 * period]) < 2 * FEWEST:
         return pulses
