@@ -1,6 +1,7 @@
 """What can be known about the CUDA path without a card."""
 
 from collections import Counter
+from functools import partial
 
 import numpy as np
 import pytest
@@ -11,9 +12,10 @@ import sepkit
 from sepkit.dictionaries.online import OnlineState, learn_online
 from sepkit.dsp.recording import Example, Recording
 from sepkit.methods import METHODS
+from sepkit.mixtures.filtering import Mixing
 from sepkit.pulses.detect.stage import detect_pulses
 from sepkit.pulses.learn.stage import learn_source
-from sepkit.solvers import basis_pursuit, fista, ista, lasso, omp
+from sepkit.solvers import Prepared, basis_pursuit, fista, ista, lasso, omp
 from tests.helpers import RATE, stun, voice
 from tests.pulses.test_incoherent import arcs
 from tests.second_device import FAR, SecondDevice, is_far
@@ -24,7 +26,7 @@ WAITS = {"_local_scalar_dense", "nonzero", "equal", "bincount", "masked_select",
 
 
 class Launches(TorchDispatchMode):
-    """Counts the operations that would launch a kernel, and those that would make the host wait."""
+    """Counts the operations that would launch a kernel, make the host wait, or decompose a matrix."""
 
     def __init__(self):
         super().__init__()
@@ -36,6 +38,7 @@ class Launches(TorchDispatchMode):
                 return result
         self.counts["launches"] += not function.is_view
         name = function.overloadpacket.__name__
+        self.counts["decompositions"] += any(word in name for word in ("eigh", "svd", "pinv"))
         masked = name.startswith(("index", "_index_put")) and isinstance(args[1], list | tuple)
         self.counts["waits"] += name in WAITS or (
             masked and any(x is not None and x.dtype == torch.bool for x in args[1])
@@ -144,3 +147,27 @@ def test_the_learners_own_update_never_waits():
     with Launches() as mode:
         list(learn_online([frames] * 7, state, penalty=0.1, solver=lambda *_, **__: codes))
     assert mode.counts["waits"] == 0 < mode.counts["launches"]
+
+
+def decompositions(work):
+    with Launches() as mode:
+        work()
+    return mode.counts["decompositions"]
+
+
+@pytest.mark.parametrize(
+    "solve", [partial(lasso, penalty=0.5), partial(fista, penalty=0.5), partial(basis_pursuit, tol=0.01)]
+)
+def test_prepared_atoms_are_decomposed_once_and_give_the_same_codes_in_either_dtype(solve, monkeypatch):
+    monkeypatch.setattr("sepkit.solvers.l1.choice.suits", lambda _: False)
+    frames, atoms = torch.randn(6, 8), Prepared(torch.randn(20, 8).double())
+    assert decompositions(lambda: solve(frames, atoms)) > decompositions(lambda: solve(2 * frames[:3], atoms)) == 0
+    for given in (frames, frames.double()):
+        assert torch.equal(solve(given, atoms).codes, solve(given, atoms.atoms).codes)
+
+
+def test_a_bounds_search_and_a_mixtures_later_blocks_repeat_no_decomposition(monkeypatch):
+    monkeypatch.setattr("sepkit.solvers.l1.choice.suits", lambda _: False)
+    assert decompositions(lambda: lasso(torch.randn(6, 8), torch.randn(20, 8), bound=1.0)) == 1
+    guess = partial(Mixing.of(torch.randn(2, 4)).sparse_guess, torch.randn(4, 5, 6, dtype=torch.complex64))
+    assert decompositions(guess) > decompositions(guess) == 0

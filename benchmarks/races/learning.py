@@ -26,7 +26,7 @@ from sepkit import scenes
 from sepkit.dictionaries.learner import first_atoms, minibatches
 from sepkit.dictionaries.online import OnlineState, learn_online
 from sepkit.methods import Sbmca
-from sepkit.solvers import CODERS, SparseCode, lasso
+from sepkit.solvers import CODERS, Prepared, SparseCode, lasso
 
 __all__ = ["HEADER", "rows"]
 PENALTY = 0.1
@@ -69,10 +69,12 @@ def on_spams():
     """Hand `sbmca`'s coding and learning to SPAMS, which keeps its own moments from stage to stage."""
 
     def code(frames, atoms, *, penalty, **_):
-        codes = torch.tensor(spams_lasso(columns(frames), columns(atoms), penalty).toarray().T).to(frames)
+        codes = torch.tensor(spams_lasso(columns(frames), columns(Prepared.of(atoms).atoms), penalty).toarray().T).to(
+            frames
+        )
         return SparseCode(codes, torch.ones(len(codes), dtype=torch.bool), None)
 
-    def learn(batches, state, *, penalty, solver):
+    def learn(batches, state, *, penalty, **_):
         batches = list(batches)
         atoms, state.model = spams.trainDL(
             columns(torch.cat(batches)),

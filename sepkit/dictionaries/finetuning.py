@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from sepkit.dictionaries.learner import Progress, minibatches
-from sepkit.dictionaries.programme import separate_frames
+from sepkit.dictionaries.programme import Programme
 from sepkit.dictionaries.source_model import SourceModel
 from sepkit.dsp.framing import Frames
 from sepkit.dsp.metrics import snr
@@ -73,7 +73,7 @@ class Tuner:
     def score(self, sources: Tensor) -> float:
         """Mean SNR in dB of separating the mixture of (n_sources, length) audio."""
         dictionaries = [model.dictionary(self.mixing) for model in self.models()]
-        found, _ = separate_frames(self.frames.cut(self.mixing @ sources), self.mixing, dictionaries, tol=TOL)
+        found, _ = Programme(self.mixing, dictionaries).separate(self.frames.cut(self.mixing @ sources), tol=TOL)
         return float(snr(sources, self.frames.join(found, sources.shape[-1])).mean())
 
     def learn(self, audio: list[Tensor], seed: int = 0) -> Iterator[Progress]:
@@ -89,7 +89,7 @@ class Tuner:
             optimiser.param_groups[0]["lr"], optimiser.param_groups[1]["lr"] = rate, rate / size**0.5 / 2
             sources, dictionaries = torch.stack(parts), [model.dictionary(self.mixing) for model in self.models()]
             mixed = torch.tensordot(self.mixing, sources, 1)
-            found, _ = separate_frames(mixed, self.mixing, dictionaries, tol=TOL, smoothing=settings.smoothing)
+            found, _ = Programme(self.mixing, dictionaries).separate(mixed, tol=TOL, smoothing=settings.smoothing)
             errors = (found - sources).norm(dim=(0, 2))
             loss = errors.square().sum() / sources.square().sum()
             optimiser.zero_grad()

@@ -10,7 +10,6 @@ from sepkit.dictionaries.learner import Progress, clip_norms
 from sepkit.dsp.tensors import inner, tiny, unit
 from sepkit.solvers import Coder, rough_lasso
 
-ATOM_STEPS = 6
 PATIENCE = 5
 """Steps for which a new atom is safe from being redrawn."""
 
@@ -48,6 +47,7 @@ def learn_online(
     solver: Coder = rough_lasso,
     forgetting: float = 10.0,
     tol: float = 0.05,
+    atom_steps: int = 6,
 ) -> Iterator[Progress]:
     """Minimise the mean of ½‖frame − codes @ atoms‖² + penalty·‖codes‖₁ over atoms of norm at most 1.
 
@@ -58,6 +58,7 @@ def learn_online(
         solver: The sparse coder.
         forgetting: At step t the past keeps the weight (1 − 1/t) to this power. 1 is the plain mean.
         tol: The coder's tolerance; rough codes teach as well as exact ones.
+        atom_steps: Gradient steps on the atoms for each minibatch.
     """
     for frames in batches:
         codes = solver(frames, state.atoms, penalty=penalty, tol=tol).codes
@@ -67,12 +68,12 @@ def learn_online(
         fresh, across = 1 - (1 - 1 / state.step) ** forgetting, codes.mT / frames.shape[-2]
         state.code_moments.lerp_(across @ codes, fresh)
         state.frame_moments.lerp_(across @ frames, fresh)
-        _improve_atoms(state)
+        _improve_atoms(state, atom_steps)
         _redraw_dead_atoms(state, residual, errors)
         yield Progress(state.step, (errors.square() / 2 + penalty * codes.abs().sum(-1)).mean(), errors)
 
 
-def _improve_atoms(state: OnlineState) -> None:
+def _improve_atoms(state: OnlineState, n_steps: int) -> None:
     """Descend the surrogate with all atoms at once, where the paper visits them one by one.
 
     Each atom's step comes from a diagonal bound on the moments (Gershgorin), so no step can overshoot.
@@ -83,7 +84,7 @@ def _improve_atoms(state: OnlineState) -> None:
     mixing, target = moments * -step, state.frame_moments * step
     mixing.diagonal(dim1=-2, dim2=-1).add_(1)
     atoms = ahead = state.atoms
-    for count in range(ATOM_STEPS):
+    for count in range(n_steps):
         moved = clip_norms(inner(mixing, ahead.mT).add_(target))
         atoms, ahead = moved, torch.lerp(atoms, moved, 1 + count / (count + 3))
     state.atoms = atoms

@@ -1,6 +1,7 @@
 """The multichannel Wiener filter for a noiseless instantaneous mixture."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import combinations
 
 import torch
@@ -35,6 +36,17 @@ class Mixing:
     def rank(self) -> int:
         return self.matrix.shape[1] - len(self.hidden)
 
+    @cached_property
+    def _subsets(self) -> list[tuple[Tensor, Tensor, float]]:
+        """Each set of `rank` independent sources, the map from all sources to those alone, and its log determinant."""
+        matrix, found = self.matrix.double(), []
+        for members in combinations(range(matrix.shape[1]), self.rank):
+            subset = torch.tensor(members, device=matrix.device)
+            values = torch.linalg.svdvals(matrix[:, subset])
+            if values[-1] > 1e-4 * values[0]:
+                found.append((subset, torch.linalg.pinv(matrix[:, subset]) @ matrix, float(values.log().sum())))
+        return found
+
     def sparse_guess(self, spectra: Tensor) -> Tensor:
         """Average, bin by bin, the solutions in which only `rank` sources sound, each by its likelihood.
 
@@ -43,17 +55,15 @@ class Mixing:
         Args:
             spectra: (n_sources, n_frames, n_bins) any sources that remix to the channels.
         """
-        matrix, floor = self.matrix.double(), 1e-4 * power(spectra).sum(0) + tiny(spectra.real)
+        floor = 1e-4 * power(spectra).sum(0) + tiny(spectra.real)
         total, evidence = torch.zeros_like(spectra), torch.full_like(floor, -torch.inf)
-        for subset in map(list, combinations(range(matrix.shape[1]), self.rank)):
-            values = torch.linalg.svdvals(matrix[:, subset])
-            if values[-1] > 1e-4 * values[0]:
-                sounding = torch.tensordot((torch.linalg.pinv(matrix[:, subset]) @ matrix).to(spectra), spectra, 1)
-                own = -SHARPNESS * (power(sounding).add_(floor).log_().sum(0) + 2 * float(values.log().sum()))
-                evidence = torch.logaddexp(evidence, own)
-                share = (own - evidence).exp_()
-                total *= 1 - share
-                total[subset] += sounding * share
+        for subset, projection, log_determinant in self._subsets:
+            sounding = torch.tensordot(projection.to(spectra), spectra, 1)
+            own = -SHARPNESS * (power(sounding).add_(floor).log_().sum(0) + 2 * log_determinant)
+            evidence = torch.logaddexp(evidence, own)
+            share = (own - evidence).exp_()
+            total *= 1 - share
+            total[subset] += sounding * share
         return total
 
     def filter(self, spectra: Tensor, variances: Tensor) -> Tensor:

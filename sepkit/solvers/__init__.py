@@ -4,6 +4,7 @@ from sepkit.solvers.greedy import debias, omp
 from sepkit.solvers.l1.lasso import Coder, lasso, rough_lasso
 from sepkit.solvers.l1.proximal import fista, ista
 from sepkit.solvers.linear_programme.pursuit import Pursuit, Status, basis_pursuit
+from sepkit.solvers.prepared import Prepared
 from sepkit.solvers.result import SparseCode
 
 CODERS: dict[str, Coder] = {"auto": lasso, "ista": ista, "fista": fista}
@@ -13,6 +14,7 @@ __all__ = [
     "CODERS",
     "LEARNING_CODERS",
     "Coder",
+    "Prepared",
     "Pursuit",
     "SparseCode",
     "Status",

@@ -13,7 +13,7 @@ from sepkit.errors import require
 from sepkit.methods.papers.pulse_frames import Cut, FrameCutter, FrameSettings
 from sepkit.methods.protocol import Blocks, Given, Notes, Parts
 from sepkit.methods.two_parts import denoised
-from sepkit.solvers import Coder, SparseCode
+from sepkit.solvers import Coder, Prepared, SparseCode
 
 SHARE_OF_LEVEL = 0.1
 """An automatic penalty for coding with a fixed dictionary, over the frames' RMS."""
@@ -29,13 +29,16 @@ def per_channel(basis: Tensor, cutter: FrameCutter) -> Tensor:
     return torch.block_diag(*[basis] * cutter.n_channels)
 
 
+def joined(known: Tensor, other: Tensor) -> Prepared:
+    return Prepared(torch.cat([known.to(other), other]))
+
+
 def code_both(
-    frames: Tensor, known: Tensor, other: Tensor, penalty: float, solver: Coder, initial: Tensor | None = None
+    frames: Tensor, both: Prepared, penalty: float, solver: Coder, initial: Tensor | None = None
 ) -> tuple[SparseCode, Tensor, float]:
     """Eq. 9: the codes in the joined dictionaries, what they leave, and the objective."""
-    atoms = torch.cat([known, other])
-    found = solver(frames, atoms, penalty=penalty, initial=initial)
-    left = frames - inner(found.codes, atoms.T)
+    found = solver(frames, both, penalty=penalty, initial=initial)
+    left = frames - inner(found.codes, both.atoms.T)
     return found, left, float(left.double().square().sum() / 2 + penalty * found.codes.abs().sum(dtype=torch.float64))
 
 
@@ -46,15 +49,15 @@ def overlapped(audio: Tensor, cutter: FrameCutter) -> tuple[Tensor, Frames]:
     return torch.nn.functional.pad(frames, (0, cutter.size - grid.size)).transpose(0, 1).flatten(1), grid
 
 
-def finish(cutter: FrameCutter, audio: Tensor, parts: Parts, other: Tensor, solver: Coder, *, wiener: bool) -> Parts:
+def finish(cutter: FrameCutter, audio: Tensor, parts: Parts, other: Prepared, solver: Coder, *, wiener: bool) -> Parts:
     """Under `denoise`, take the background from its dictionary `other`, on overlapped frames."""
-    if cutter.noise is None or not len(other):
+    if cutter.noise is None or not len(other.atoms):
         return denoised(parts, cutter.noise, cutter.source.rate)
     frames, grid = overlapped(parts.stems["background"], cutter)
     penalty = NOISE_PENALTY * cutter.noise.rms + 1e-3 * rms(frames)
     found = solver(frames, other, penalty=penalty, tol=0.01)
     parts = replace(parts, unconverged=parts.unconverged + int((~found.converged).sum()))
-    rebuilt = inner(found.codes, other.T).unflatten(1, (cutter.n_channels, -1)).transpose(0, 1)[..., : grid.size]
+    rebuilt = inner(found.codes, other.atoms.T).unflatten(1, (cutter.n_channels, -1)).transpose(0, 1)[..., : grid.size]
     guess = grid.join(rebuilt * sine_window(grid.size, audio), audio.shape[-1])
     return denoised(parts, cutter.noise, cutter.source.rate, guess, filtered=wiener)
 
@@ -87,9 +90,8 @@ class McaDct(FrameSettings):
     def fit(self, recording: Recording, given: Given) -> "FittedMca":
         cutter = cutter_with_atoms(self, recording, given)
         basis = per_channel(self.basis(cutter.size, recording.read(0, 1)), cutter)
-        return FittedMca(
-            self, cutter, basis, given.solver, cutter.blocks, replace(cutter.notes, atoms={"known": cutter.atoms})
-        )
+        notes = replace(cutter.notes, atoms={"known": cutter.atoms})
+        return FittedMca(self, cutter, Prepared(basis), joined(cutter.atoms, basis), given.solver, cutter.blocks, notes)
 
 
 @dataclass(frozen=True)
@@ -104,7 +106,8 @@ class McaIdentity(McaDct):
 class FittedMca:
     method: McaDct
     cutter: FrameCutter
-    basis: Tensor
+    basis: Prepared
+    both: Prepared
     solver: Coder
     blocks: Blocks
     notes: Notes
@@ -113,7 +116,7 @@ class FittedMca:
         cutter, cut = self.cutter, self.cutter.cut(audio)
         known = cutter.atoms.to(audio)
         penalty = SHARE_OF_LEVEL * rms(cut.frames) if self.method.penalty is None else self.method.penalty
-        found, left, objective = code_both(cut.frames, known, self.basis, penalty, self.solver)
+        found, left, objective = code_both(cut.frames, self.both, penalty, self.solver)
         codes, unconverged = found.codes[:, : len(known)], int((~found.converged).sum())
         stems = two_stems(cutter, audio, cut, codes @ known)
         curves = {"objective": [float(cut.frames.double().square().sum() / 2), objective]}

@@ -1,6 +1,7 @@
 """The reduced-dictionary paper's method: one linear programme per frame over the sources' waveform atoms."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import ClassVar
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from sepkit.dictionaries.learner import minibatches
 from sepkit.dictionaries.online import OnlineState, learn_online
-from sepkit.dictionaries.programme import separate_frames
+from sepkit.dictionaries.programme import Programme
 from sepkit.dictionaries.source_model import SourceModel, training_frames
 from sepkit.dsp.framing import Frames, blur
 from sepkit.dsp.recording import Recording
@@ -92,18 +93,18 @@ class FittedPursuit:
     blocks: Blocks
     notes: Notes
 
+    @cached_property
+    def programme(self) -> Programme:
+        matrix = self.mixture.mixing.matrix
+        return Programme(matrix, [model.dictionary(matrix, completed=self.method.completed) for model in self.models])
+
     def in_band(self, audio: Tensor, noise: float) -> tuple[Tensor, Pursuit]:
         """The sources of audio at the models' rate, and how each frame's programme ended."""
         method, frames = self.method, Frames(self.models[0].atoms.shape[1], self.method.overlap)
-        dictionaries = [
-            model.dictionary(self.mixture.mixing.matrix, completed=method.completed) for model in self.models
-        ]
         cut = frames.cut(audio)
         # Measured against the frames' level, the noise sets the same penalty at any scale.
         typical = cut.norm(dim=(0, 2)).mean().clamp(min=1e-20) / frames.size**0.5 if noise else 1.0
-        sources, found = separate_frames(
-            cut / typical, self.mixture.mixing.matrix, dictionaries, tol=method.tol, noise=float(noise / typical)
-        )
+        sources, found = self.programme.separate(cut / typical, tol=method.tol, noise=float(noise / typical))
         return frames.join(sources * typical, audio.shape[-1]), found
 
     def apply(self, audio: Tensor) -> Parts:

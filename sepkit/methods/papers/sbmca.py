@@ -12,9 +12,11 @@ from sepkit.errors import require
 from sepkit.methods.papers import mca
 from sepkit.methods.papers.pulse_frames import Cut, FrameCutter, FrameSettings
 from sepkit.methods.protocol import Blocks, Given, Notes, Parts
-from sepkit.solvers import omp
+from sepkit.solvers import Prepared, omp
 
 STARTS = ("whitened", "omp", "lasso")
+ATOM_STEPS = 2
+"""With few frames for each atom, atoms are seldom used together, and their update converges almost at once."""
 
 
 @dataclass(frozen=True)
@@ -50,10 +52,17 @@ class Sbmca(FrameSettings):
         super().__post_init__()
         require(self.start in STARTS, f"method.start is {self.start}, but must be one of {', '.join(STARTS)}")
 
+    def _start_atoms(self, cutter: FrameCutter) -> Prepared | None:
+        if self.start == "whitened" and not self.grid:
+            return None
+        if self.start == "lasso":
+            return Prepared(cutter.atoms)
+        return mca.joined(cutter.atoms, mca.per_channel(fixed.dct(cutter.size, cutter.atoms), cutter))
+
     def fit(self, recording: Recording, given: Given) -> "FittedSbmca":
         cutter = mca.cutter_with_atoms(self, recording, given)
         sample = recording.sample(self.block_s, lambda audio: len(cutter.cut(audio).frames), pieces=2)
-        fitted = FittedSbmca(self, cutter, given, None, cutter.blocks, cutter.notes)
+        fitted = FittedSbmca(self, cutter, given, self._start_atoms(cutter), None, cutter.blocks, cutter.notes)
         cut = cutter.cut(sample)
         if not len(cut.frames):
             return fitted
@@ -65,25 +74,28 @@ class Sbmca(FrameSettings):
 
 @dataclass(frozen=True)
 class FittedSbmca:
-    """`learned` is the background's dictionary on the sample, from which each block's own is learned."""
+    """`learned` is the background's dictionary on the sample, from which each block's own is learned.
+
+    `start_atoms` is the dictionary of the start, unless that is the detector's own fit.
+    """
 
     method: Sbmca
     cutter: FrameCutter
     given: Given
+    start_atoms: Prepared | None
     learned: Tensor | None
     blocks: Blocks
     notes: Notes
 
     def start(self, cut: Cut) -> Tensor:
         method, known, solver = self.method, self.cutter.atoms, self.given.solver
-        if method.start == "whitened" and not method.grid:
+        if self.start_atoms is None:
             return cut.codes
         automatic = mca.rms(cut.frames) * (1.0 if method.start == "lasso" else mca.SHARE_OF_LEVEL)
         penalty = automatic if method.start_penalty is None else method.start_penalty
         if method.start == "lasso":
-            return solver(cut.frames, known, penalty=penalty).codes
-        basis = mca.per_channel(fixed.dct(self.cutter.size, known), self.cutter)
-        codes = mca.code_both(cut.frames, known, basis, penalty, solver)[0].codes
+            return solver(cut.frames, self.start_atoms, penalty=penalty).codes
+        codes = solver(cut.frames, self.start_atoms, penalty=penalty).codes
         return omp(codes[:, : len(known)] @ known, known, n_nonzero=1).codes
 
     def learn(self, frames: Tensor, state: OnlineState | None, penalty: float | None = None) -> OnlineState:
@@ -93,7 +105,9 @@ class FittedSbmca:
             state = OnlineState.of(first_atoms(frames, method.n_atoms, seed) if self.learned is None else self.learned)
         batches = minibatches(frames, 512, range(state.step, state.step + method.learning_steps), seed)
         penalty = method.learning_penalty or penalty or 0.3 * mca.rms(frames)
-        for _ in learn_online(batches, state, penalty=penalty, solver=self.given.learning_solver):
+        for _ in learn_online(
+            batches, state, penalty=penalty, solver=self.given.learning_solver, atom_steps=ATOM_STEPS
+        ):
             pass
         return state
 
@@ -103,7 +117,7 @@ class FittedSbmca:
         if noise:
             frames = mca.overlapped(parts.stems["background"], self.cutter)[0]
             atoms = self.learn(frames, state, 2 * mca.NOISE_PENALTY * noise.rms + 0.3 * mca.rms(frames)).atoms
-        return mca.finish(self.cutter, audio, parts, atoms, self.given.solver, wiener=self.method.wiener)
+        return mca.finish(self.cutter, audio, parts, Prepared(atoms), self.given.solver, wiener=self.method.wiener)
 
     def apply(self, audio: Tensor) -> Parts:
         method, cutter, solver = self.method, self.cutter, self.given.solver
@@ -116,7 +130,7 @@ class FittedSbmca:
         penalty = 0.03 * mca.rms(cut.frames) if method.penalty is None else method.penalty
         for count in range(1, method.max_iter + 1):
             state = self.learn(cut.frames - codes @ known, state)
-            found, left, objective = mca.code_both(cut.frames, known, state.atoms, penalty, solver, both)
+            found, left, objective = mca.code_both(cut.frames, mca.joined(known, state.atoms), penalty, solver, both)
             both = found.codes
             change, codes = ((both[:, : len(known)] - codes) @ known).norm(), both[:, : len(known)]
             objectives.append(objective)

@@ -58,16 +58,22 @@ def carry_on(
     return problem.retried(found, wanted, lambda rest: solver(rest, max_iter - int(found.iterations[wanted].max())))
 
 
+def _padded_grams(atoms: Tensor) -> Tensor:
+    from sepkit.solvers.l1.kernel.support import NARROW
+
+    grams, spare = inner(atoms, atoms), -atoms.shape[1] % NARROW
+    return (functional.pad(grams, (0, spare)) if spare else grams).contiguous()
+
+
 def _run_kernel(problem: Problem, max_iter: int) -> tuple[Tensor, Tensor, Tensor]:
     """Each frame's codes, its steps and how it ended, on as many threads as torch uses."""
     from sepkit.solvers.l1.kernel.compilation import compiled
     from sepkit.solvers.l1.kernel.search import Rules, code_frames
-    from sepkit.solvers.l1.kernel.support import NARROW, new_work
+    from sepkit.solvers.l1.kernel.support import new_work
 
     frames, atoms = problem.layout.frames, problem.layout.atoms
     n_atoms, size = atoms.shape[1:]
-    codes, grams = inner(frames, atoms).contiguous(), inner(atoms, atoms)
-    grams = (functional.pad(grams, (0, -n_atoms % NARROW)) if n_atoms % NARROW else grams).contiguous()
+    codes, grams = inner(frames, atoms).contiguous(), problem.form(_padded_grams)
     initial = codes[..., :0] if problem.initial is None else problem.initial
     rows, penalties, starts = (x.flatten(0, 1).contiguous().numpy() for x in (codes, problem.penalty, initial))
     most = min(n_atoms, size + SPARE_ATOMS, MOST_ATOMS)

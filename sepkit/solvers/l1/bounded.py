@@ -13,6 +13,7 @@ from sepkit.solvers.l1.choice import fastest
 from sepkit.solvers.l1.minimiser import minimise, settled
 from sepkit.solvers.l1.problem import Problem
 from sepkit.solvers.layout import ATOM_SPREAD, Layout
+from sepkit.solvers.prepared import Prepared
 from sepkit.solvers.refit import refit, solve_on
 from sepkit.solvers.result import SparseCode
 
@@ -55,9 +56,10 @@ def _bisect(
         frames.new_zeros(*frames.shape[:2], atoms.shape[1]),
     )
     spent = torch.zeros_like(frames[..., 0], dtype=torch.long)
+    prepared = Prepared(atoms)
     for _ in range(MOST_STEPS):
         penalty = low.sqrt() * high.sqrt()
-        problem = Problem.of(frames, atoms, penalty, codes, nonnegative, tol / 10)
+        problem = Problem.of(frames, prepared, penalty, codes, nonnegative, tol / 10)
         result = problem.solve(partial(fastest, max_iter=max_iter))
         codes, spent = result.codes, spent + result.iterations
         norm = codes.abs().sum(axes, keepdim=True)

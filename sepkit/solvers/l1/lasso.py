@@ -12,6 +12,7 @@ from sepkit.solvers.l1.bounded import within_bound
 from sepkit.solvers.l1.choice import fastest
 from sepkit.solvers.l1.minimiser import minimise
 from sepkit.solvers.l1.problem import Problem
+from sepkit.solvers.prepared import Prepared
 from sepkit.solvers.result import SparseCode
 
 
@@ -19,14 +20,20 @@ class Coder(Protocol):
     """What the methods and the learner need of `lasso`, `ista` or `fista`."""
 
     def __call__(
-        self, frames: Tensor, atoms: Tensor, *, penalty: Tensor | float, initial: Tensor | None = ..., tol: float = ...
+        self,
+        frames: Tensor,
+        atoms: Tensor | Prepared,
+        *,
+        penalty: Tensor | float,
+        initial: Tensor | None = ...,
+        tol: float = ...,
     ) -> SparseCode: ...
 
 
 @without_autocast
 def lasso(
     frames: Tensor,
-    atoms: Tensor,
+    atoms: Tensor | Prepared,
     *,
     penalty: Tensor | float | None = None,
     bound: Tensor | float | None = None,
@@ -47,6 +54,7 @@ def lasso(
     Args:
         frames: (..., n_frames, frame_size) signals, each coded on its own.
         atoms: (..., n_atoms, frame_size) dictionary, one atom per row. Leading axes broadcast.
+            Under a penalty, `Prepared` atoms are set up once for many calls.
         penalty: A number, or a tensor that broadcasts against the codes: (n_atoms,) gives one per
             atom, and (n_frames, 1) one per frame.
         bound: Instead of a penalty, keep each frame's ‖codes‖₁ within this.
@@ -67,7 +75,13 @@ def lasso(
     max_iter = count(max_iter, "max_iter")
     if bound is not None and penalty is None:
         return within_bound(
-            frames, atoms, bound, shared=shared_bound, nonnegative=nonnegative, tol=tol, max_iter=max_iter
+            frames,
+            Prepared.of(atoms).atoms,
+            bound,
+            shared=shared_bound,
+            nonnegative=nonnegative,
+            tol=tol,
+            max_iter=max_iter,
         )
     if penalty is None or bound is not None:
         raise InputError("give lasso either a penalty or a bound")
@@ -77,7 +91,12 @@ def lasso(
 
 @torch.no_grad()
 def rough_lasso(
-    frames: Tensor, atoms: Tensor, *, penalty: Tensor | float, initial: Tensor | None = None, tol: float = 0.05
+    frames: Tensor,
+    atoms: Tensor | Prepared,
+    *,
+    penalty: Tensor | float,
+    initial: Tensor | None = None,
+    tol: float = 0.05,
 ) -> SparseCode:
     """Codes good enough to learn from."""
     return lasso(frames, atoms, penalty=penalty, initial=initial, tol=tol)

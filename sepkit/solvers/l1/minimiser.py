@@ -14,6 +14,7 @@ from torch import Tensor
 from sepkit.solvers.implicit import differentiable_as, tracked
 from sepkit.solvers.l1.choice import fastest
 from sepkit.solvers.l1.problem import Problem, Solver
+from sepkit.solvers.prepared import Prepared
 from sepkit.solvers.refit import refit
 from sepkit.solvers.result import SparseCode
 from sepkit.solvers.rounds import front, take
@@ -45,7 +46,7 @@ def settled(frames: Tensor, atoms: Tensor, penalty: Tensor, codes: Tensor, *, no
     """Float64 codes on the minimiser's support. Only frames whose support fails the test are solved further."""
     frames, atoms, penalty = (x.detach().double() for x in (frames, atoms, penalty))
     codes = codes.to(frames, copy=True).contiguous()
-    doubtful = torch.ones_like(codes[..., 0], dtype=torch.bool)
+    doubtful, prepared = torch.ones_like(codes[..., 0], dtype=torch.bool), Prepared(atoms)
     for warm, tol, max_iter in ATTEMPTS:
         rows = front(doubtful)
         wrong = ~_optimal(take(frames, rows), atoms, take(penalty, rows), take(codes, rows), nonnegative)
@@ -53,7 +54,9 @@ def settled(frames: Tensor, atoms: Tensor, penalty: Tensor, codes: Tensor, *, no
         if not (rows := front(doubtful)).numel():
             break
         before = take(codes, rows)
-        problem = Problem.of(take(frames, rows), atoms, take(penalty, rows), before if warm else None, nonnegative, tol)
+        problem = Problem.of(
+            take(frames, rows), prepared, take(penalty, rows), before if warm else None, nonnegative, tol
+        )
         result = problem.solve(partial(fastest, max_iter=max_iter))
         better = take(doubtful, rows) & (result.converged | warm)
         codes.flatten(0, 1)[rows] = result.codes.where(better[..., None], before)

@@ -12,6 +12,7 @@ from sepkit.errors import require
 from sepkit.solvers.arguments import amount
 from sepkit.solvers.l1.gram import Gram
 from sepkit.solvers.layout import Layout
+from sepkit.solvers.prepared import Form, Prepared
 from sepkit.solvers.result import SparseCode
 from sepkit.solvers.rounds import Advance, State, front, run_rounds, take
 
@@ -39,6 +40,7 @@ class Problem:
     """
 
     layout: Layout
+    prepared: Prepared
     penalty: Tensor
     initial: Tensor | None
     nonnegative: bool
@@ -51,13 +53,14 @@ class Problem:
     def of(
         cls,
         frames: Tensor,
-        atoms: Tensor,
+        atoms: Tensor | Prepared,
         penalty: Tensor | float,
         initial: Tensor | None,
         nonnegative: bool,
         tol: float,
     ) -> "Problem":
-        layout, tol = Layout.of(frames, atoms), amount(tol, "tol")
+        prepared = Prepared.of(atoms)
+        layout, tol = Layout.of(frames, prepared.atoms), amount(tol, "tol")
         given, dtype = layout.fold(penalty, "penalty"), layout.frames.dtype
         require((given >= 0).all(), "penalty must not be negative")
         penalty = layout.scaled_penalty(given).clamp(max=PENALTY_RANGE).to(dtype)
@@ -71,7 +74,7 @@ class Problem:
         if initial is not None:
             initial = layout.scaled_codes(layout.fold(initial, "initial").detach()).to(layout.frames)
             initial = initial.expand(-1, -1, layout.atoms.shape[1])
-        return cls(layout, penalty, initial, nonnegative, tol, inputs, fine, None if fine is None else light)
+        return cls(layout, prepared, penalty, initial, nonnegative, tol, inputs, fine, None if fine is None else light)
 
     def in_float64(self) -> "Problem":
         layout = replace(self.layout, frames=self.layout.frames.double(), atoms=self.layout.atoms.double())
@@ -90,9 +93,14 @@ class Problem:
             light=None,
         )
 
+    def form(self, build: Callable[[Tensor], Form]) -> Form:
+        """`build(atoms)`, worked out once for prepared atoms."""
+        atoms = self.inputs[1].detach()  # in the frames' own dtype, to which float64 atoms have been rounded
+        return self.prepared.form(_in_dtype, atoms, build, self.layout.atoms.dtype)
+
     @cached_property
     def gram(self) -> Gram:
-        return Gram.of(self.layout.atoms)
+        return self.form(Gram.of)
 
     def magnitude(self, pull: Tensor, out: Tensor | None = None) -> Tensor:
         """How hard each atom is pulled in a direction that its code may take."""
@@ -187,6 +195,10 @@ class Problem:
         left = frames - codes @ atoms
         objective = dot(left, left) / 2 + dot(codes.abs(), self.penalty)
         return lost & (objective < RESOLUTION * dot(frames, frames))[..., 0]
+
+
+def _in_dtype(atoms: Tensor, build: Callable[[Tensor], Form], dtype: torch.dtype) -> Form:
+    return build(atoms.to(dtype))
 
 
 def _changed(values: Tensor | None, change: Callable[[Tensor], Tensor]) -> Tensor | None:

@@ -9,6 +9,7 @@ from sepkit.dsp.tensors import dot
 from sepkit.solvers.arguments import count, without_autocast
 from sepkit.solvers.l1.minimiser import minimise
 from sepkit.solvers.l1.problem import Problem
+from sepkit.solvers.prepared import Prepared
 from sepkit.solvers.result import SparseCode
 from sepkit.solvers.rounds import State
 
@@ -16,7 +17,7 @@ from sepkit.solvers.rounds import State
 @without_autocast
 def ista(
     frames: Tensor,
-    atoms: Tensor,
+    atoms: Tensor | Prepared,
     *,
     penalty: Tensor | float,
     initial: Tensor | None = None,
@@ -35,7 +36,7 @@ def ista(
 @without_autocast
 def fista(
     frames: Tensor,
-    atoms: Tensor,
+    atoms: Tensor | Prepared,
     *,
     penalty: Tensor | float,
     initial: Tensor | None = None,

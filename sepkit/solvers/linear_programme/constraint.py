@@ -60,9 +60,13 @@ class Constraint:
     def _split(self, codes: Tensor) -> zip:
         return zip(codes.split([block.shape[1] for block in self.blocks], -1), self.blocks, strict=True)
 
+    @cached_property
+    def _transposes(self) -> list[Tensor]:
+        return [block.mT.contiguous() for block in self.blocks]
+
     def synthesize(self, codes: Tensor) -> Tensor:
         """`codes @ atoms`."""
-        parts = [inner(part, block.mT) for part, block in self._split(codes)]
+        parts = [inner(part, own) for (part, _), own in zip(self._split(codes), self._transposes, strict=True)]
         if self.columns.numel() == 1:
             return parts[0]
         return torch.tensordot(self.columns.T, torch.stack(parts), 1).permute(1, 2, 0, 3).flatten(-2)

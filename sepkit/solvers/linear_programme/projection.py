@@ -9,6 +9,13 @@ from sepkit.solvers.linear_programme.constraint import Constraint
 from sepkit.solvers.result import SparseCode
 from sepkit.solvers.rounds import State, run_rounds, take
 
+STRIDE = 10
+FIRST_STEP, LAST_STEP = 8.0, 0.25
+"""Thresholds, over the mean size of the shortest codes. High ones find the large codes and low ones settle the
+rest, so falling from one to the other takes fewer steps than any fixed threshold."""
+FALL_STEPS = 3.3
+"""The fall takes this many steps, times the tolerance to the power of -2/3. A faster one freezes the codes early."""
+
 
 def project_and_shrink(
     constraint: Constraint, frames: Tensor, weights: Tensor, *, smooth: bool, tol: float, max_iter: int
@@ -23,11 +30,16 @@ def project_and_shrink(
         their slope and the multipliers.
     """
 
+    # Smoothing is solved to far finer tolerances, at a fixed step.
+    first, last = (1.0, 1.0) if smooth else (FIRST_STEP, LAST_STEP)
+    fall = (last / first) ** min(STRIDE * tol ** (2 / 3) / FALL_STEPS, 1)
+
     def start(rows: Tensor) -> State:
         own, weight = take(frames, rows), take(weights, rows)
         codes = constraint.least_norm(own)
         step = dot(codes.abs(), weight) / dot(weight, weight)
-        return {"frame": own, "step": step, "threshold": weight * step, "split": codes}
+        step = first * step
+        return {"frame": own, "step": step, "least": step * (last / first), "threshold": weight * step, "split": codes}
 
     def advance(state: State, steps: int) -> tuple[Tensor, Tensor]:
         split, high, low = state["split"], state["threshold"], -state["threshold"]
@@ -44,9 +56,14 @@ def project_and_shrink(
         if smooth:
             multipliers = constraint.precondition(constraint.synthesize(dual)) / state["step"]
             answer = torch.cat([answer, (split.abs() > high).to(split), multipliers], -1)
+        else:
+            change = (state["least"] / state["step"]).nan_to_num_(1).clamp_(min=fall)
+            split.addcmul_(torch.clamp(split, low, high, out=dual), change - 1)
+            state["step"].mul_(change)
+            high.mul_(change)
         return answer, finished
 
     width = 2 * weights.shape[-1] + frames.shape[-1] if smooth else weights.shape[-1]
     return run_rounds(
-        start, advance, frames.new_zeros(*frames.shape[:2], width), frames.any(-1), max_iter=max_iter, stride=10
+        start, advance, frames.new_zeros(*frames.shape[:2], width), frames.any(-1), max_iter=max_iter, stride=STRIDE
     )

@@ -17,6 +17,7 @@ from sepkit.solvers.linear_programme.constraint import Constraint
 from sepkit.solvers.linear_programme.interior import exact
 from sepkit.solvers.linear_programme.projection import project_and_shrink
 from sepkit.solvers.linear_programme.sensitivity import at_vertex, smoothed
+from sepkit.solvers.prepared import Prepared
 from sepkit.solvers.result import SparseCode
 
 FIRST_ORDER_TOL = 1e-3
@@ -45,7 +46,7 @@ class Pursuit(SparseCode):
 @without_autocast
 def basis_pursuit(
     frames: Tensor,
-    atoms: Tensor,
+    atoms: Tensor | Prepared,
     *,
     weights: Tensor | float = 1.0,
     noise: Tensor | float = 0.0,
@@ -63,6 +64,7 @@ def basis_pursuit(
     Args:
         frames: (..., n_frames, frame_size) signals, each coded on its own.
         atoms: (..., n_atoms, frame_size) dictionary, one atom per row. Leading axes broadcast.
+            `Prepared` atoms are set up once for many calls.
         weights: Positive costs that broadcast against the codes.
         noise: Standard deviation of Gaussian noise in the frames. Above zero, the constraint gives way
             to the term ‖frame − codes @ atoms‖² / (2·noise²).
@@ -78,7 +80,8 @@ def basis_pursuit(
     require(tol > 0, "tol must be positive")
     require(not (noisy and smooth), "give noise or smoothing, not both")
     max_iter = count(max_iter, "max_iter") if max_iter else None
-    layout = Layout.of(frames, atoms, each_atom=False)
+    prepared = Prepared.of(atoms)
+    layout = Layout.of(frames, prepared.atoms, each_atom=False)
     costs = layout.fold(weights, "weights").double()
     require((costs > 0).all(), "weights must be positive")
     if noisy:
@@ -86,7 +89,7 @@ def basis_pursuit(
         done, feasible = lasso(frames, atoms, penalty=penalty, tol=tol, max_iter=max_iter or 10_000), None
     else:
         costs = _relative(costs, layout, smoothing if smooth else None)
-        result, feasible = _pursue(layout, costs, smooth, tol, max_iter, memory)
+        result, feasible = _pursue(layout, prepared, costs, smooth, tol, max_iter, memory)
         done = layout.result(result)
     status = torch.where(done.converged, Status.OPTIMAL, Status.UNFINISHED)
     if feasible is not None:
@@ -105,12 +108,12 @@ def _relative(weights: Tensor, layout: Layout, smoothing: Tensor | float | None)
 
 
 def _pursue(
-    layout: Layout, weights: Tensor, smooth: bool, tol: float, max_iter: int | None, memory: int
+    layout: Layout, prepared: Prepared, weights: Tensor, smooth: bool, tol: float, max_iter: int | None, memory: int
 ) -> tuple[SparseCode, Tensor]:
     """The folded result, and which frames the atoms span."""
     frames, atoms, rough = layout.frames, layout.atoms, tol >= FIRST_ORDER_TOL
     wanted, dtype = tracked(frames, atoms, weights), frames.dtype if rough else torch.float64
-    constraint = Constraint.of(atoms.detach(), dtype)
+    constraint = prepared.form(Constraint.of, atoms.detach(), dtype)
     # Without smoothing the codes are proportional to the frame, so the level needs no gradient of its own.
     level = (frames if smooth else frames.detach()).double().norm(dim=-1, keepdim=True)
     scaled = frames / torch.where(level > 0, level, 1)
