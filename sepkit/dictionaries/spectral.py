@@ -20,6 +20,10 @@ PITCHES = (0.96, 0.98, 1.0, 1.02, 1.04)
 """A voice never repeats a pitch exactly, so each moment is also kept a little higher and lower."""
 SPARSE_STEPS, SHORTLIST = 8, 32
 EAGERNESS, SHARPENING, PEAK_COST = 1.8, 1.08, 0.25
+OPEN_STEPS, RUN, POOL = 3, 32, 800
+"""After the first updates, each run of so many rows keeps a pool of so many atoms for each dictionary."""
+FORESIGHT = 4
+"""An atom enters a pool on the share that it would have after so many more updates like its last."""
 
 
 @dataclass(frozen=True)
@@ -86,12 +90,13 @@ def explain(targets: Tensor, dictionaries: list[Tensor], steps: int = 12) -> Ten
     """Split non-negative rows among dictionaries, by sparse coding under the Kullback-Leibler divergence.
 
     Multiplicative updates (Lee and Seung 2001) run over all atoms at first, then over each row's shortlist.
+    In between, on the CPU, they run over the pool of atoms that a run of neighbouring rows has use for.
     Peaky atoms cost more, as they would under an ℓ1 penalty on atoms of norm 1.
 
     Args:
         targets: (n, size).
         dictionaries: Each (n_atoms, size).
-        steps: Updates over all atoms.
+        steps: Updates before the shortlists are drawn.
 
     Returns:
         (n, n_dictionaries, size) each one's part.
@@ -101,23 +106,65 @@ def explain(targets: Tensor, dictionaries: list[Tensor], steps: int = 12) -> Ten
     cost = 1 + PEAK_COST * atoms.norm(dim=1) / atoms.norm(dim=1).mean()
     owner = torch.cat([torch.full_like(x[:, 0], k, dtype=torch.long) for k, x in enumerate(dictionaries)])
     crowd = owner.bincount()[owner].log()  # each dictionary starts with the same share, whatever its size
-    columns, probes, parts = atoms.T.contiguous(), atoms / cost[:, None], []
+    everything, parts = _Atoms(atoms, cost, owner), []
+    # A GPU is faster at one large product than at the pools' many small ones.
+    pooled = atoms.is_cpu and steps > OPEN_STEPS and len(atoms) > 2 * POOL * len(dictionaries)
     for rows in targets.split(max(256, chunk_rows(len(atoms), atoms))):
         level = rows.sum(1, keepdim=True)
         rows = rows / (level + tiny(rows)) + 1e-6 / rows.shape[1]
         # Shares are kept as logarithms, which turns the updates' powers into products.
-        logs = inner(rows / atoms.mean(0), probes).log_().mul_(EAGERNESS).sub_(crowd)
-        for _ in range(steps):
-            shares = logs.softmax(-1).clamp_(min=1e-20)
-            logs.mul_(SHARPENING).add_(inner(rows / inner(shares, columns), probes).log_(), alpha=EAGERNESS)
-        logs, chosen = logs.topk(min(SHORTLIST * (2 * len(dictionaries) - 1), len(atoms)), sorted=False)
-        own, own_cost = functional.embedding(chosen, atoms), cost[chosen]
-        for _ in range(SPARSE_STEPS):
-            ratio = rows[:, None] / (logs.softmax(-1)[:, None] @ own)
-            logs.mul_(SHARPENING).add_(((ratio @ own.mT)[:, 0] / own_cost).log_(), alpha=EAGERNESS)
-        shares = functional.one_hot(owner[chosen], len(dictionaries)).mT * (logs.softmax(-1) * level)[:, None]
-        parts.append(shares @ own)
+        logs = everything.gains(rows / atoms.mean(0)).sub_(crowd)
+        for _ in range(OPEN_STEPS if pooled else steps):
+            gains = everything.update_(logs, rows)
+        if not pooled:
+            parts.append(everything.parts(logs, rows, len(dictionaries)) * level[..., None])
+            continue
+        promise = gains.mul_(FORESIGHT).add_(logs).log_softmax(-1)
+        for run, own, own_promise, own_level in zip(*(x.split(RUN) for x in (rows, logs, promise, level)), strict=True):
+            kept = own_promise.amax(0).topk(POOL * len(dictionaries), sorted=False).indices
+            pool, own = everything.only(kept), own.index_select(1, kept)
+            for _ in range(steps - OPEN_STEPS):
+                pool.update_(own, run)
+            parts.append(pool.parts(own, run, len(dictionaries)) * own_level[..., None])
     return torch.cat(parts)
+
+
+@dataclass(frozen=True)
+class _Atoms:
+    """(n_atoms, size) atoms that sum to 1, with each one's cost and dictionary. `logs` are rows' shares of them."""
+
+    atoms: Tensor
+    cost: Tensor
+    owner: Tensor
+
+    @cached_property
+    def columns(self) -> Tensor:
+        return self.atoms.T.contiguous()
+
+    def only(self, kept: Tensor) -> "_Atoms":
+        return _Atoms(self.atoms.index_select(0, kept), self.cost[kept], self.owner[kept])
+
+    def gains(self, ratios: Tensor) -> Tensor:
+        """What an update adds to the logs, given the rows over their present fit."""
+        return inner(ratios, self.atoms).div_(self.cost).log_().mul_(EAGERNESS)
+
+    def update_(self, logs: Tensor, rows: Tensor) -> Tensor:
+        """Update the logs in place, and return their gains."""
+        gains = self.gains(rows / inner(logs.softmax(-1).clamp_(min=1e-20), self.columns))
+        torch.add(gains, logs, alpha=SHARPENING, out=logs)
+        return gains
+
+    def parts(self, logs: Tensor, rows: Tensor, n_dictionaries: int) -> Tensor:
+        """(n, n_dictionaries, size) each one's part, after the updates over each row's shortlist."""
+        shortlists = logs.topk(min(SHORTLIST * (2 * n_dictionaries - 1), len(self.atoms)), sorted=False)
+        count, parts = RUN if rows.is_cpu else len(rows), []  # a run's atoms stay in the cache
+        for run, logs, chosen in zip(*(x.split(count) for x in (rows, *shortlists)), strict=True):
+            own, cost = functional.embedding(chosen, self.atoms), self.cost[chosen]
+            for _ in range(SPARSE_STEPS):
+                ratio = run[:, None] / (logs.softmax(-1)[:, None] @ own)
+                logs.mul_(SHARPENING).add_(((ratio @ own.mT)[:, 0] / cost).log_(), alpha=EAGERNESS)
+            parts.append((functional.one_hot(self.owner[chosen], n_dictionaries).mT * logs.softmax(-1)[:, None]) @ own)
+        return torch.cat(parts)
 
 
 def learn_missing(targets: Tensor, dictionaries: list[Tensor], n_atoms: int) -> Tensor:
