@@ -5,7 +5,9 @@ import torch
 
 import sepkit
 from sepkit.dsp.metrics import Tally, best_pairs
+from sepkit.dsp.recording import Recording
 from sepkit.methods import Wiener
+from sepkit.mixtures.room.survey import N_PIECES, everyones_sample
 from sepkit.scenes.rooms import Room, conversation, heard_through, talkers_in_a_room
 from tests.helpers import read, run, snr, summary, voice, write
 from tests.second_device import FAR, SecondDevice, is_far
@@ -159,3 +161,13 @@ def test_the_number_of_operations_does_not_grow_with_frames_or_frequencies():
             sepkit.separate(audio, rate, n_sources=2)
         counts.append(mode.counts)
     assert counts[1]["launches"] < 1.3 * counts[0]["launches"] and counts[1]["waits"] < 100
+
+
+def test_the_sample_of_a_long_talk_holds_someone_who_hardly_speaks():
+    turns = [0, 1, 0, 1, 1, 0, 0, 1] * 5
+    turns[21] = turns[24] = 2
+    truth = conversation(voices(3, 120), 8000, turns, "desk", 2, 0.2, sway=0.05)
+    # A further channel, which the survey does not look at, marks the rare talker's turns.
+    audio = torch.cat([truth.sum(0), truth[2, :1]])
+    marked = everyones_sample(Recording.of(audio, 8000), [0, 1])[2].view(N_PIECES, -1).std(1)
+    assert (marked > 0.5 * marked.max()).sum() >= 2 and marked.max() > truth[2, 0].std()

@@ -125,7 +125,8 @@ class Onsets:
                 clusters = clusters.without(*pair)
             else:
                 distinct, sizes = _distinctness(members, likeness, overlap), amounts.sum(1)
-                sure = distinct * sizes / (sizes + FEW_ONSETS)
+                # The more talkers there are, the less each says, and the nearer each is to some mix of the others.
+                sure = distinct * sizes / (sizes + (sizes.mean() / 5).clamp(max=FEW_ONSETS)) * (0.92 + 0.04 * count)
                 enough = distinct.min() > TOLD_APART if wanted or count <= fewest else sure.min() > COUNTED
                 if count <= (wanted or MOST_SOURCES) and enough:
                     return self.amounts(clusters.shares), float(distinct.min())

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from sepkit.dsp.framing import Frames, fade
 from sepkit.dsp.recording import JOIN_S, Recording
-from sepkit.dsp.tensors import indices, tiny
-from sepkit.mixtures.room.census import band_of, centred, onsets
+from sepkit.dsp.tensors import indices, ramp, unit
+from sepkit.mixtures.room.census import CORNER_HZ, band_of, centred, onsets
 from sepkit.mixtures.sample import at_unit_level
 
 PIECE_S, N_PIECES = 1.5, 20
@@ -17,6 +17,8 @@ MOST_STRETCHES = 1024
 """A longer recording is cut into this many stretches, each of which offers its loudest piece."""
 FRAME_S = 0.024
 """Short enough that a talker's directions hardly change with a small movement."""
+ALIKE = 0.1
+"""Of correlation between two pieces' directions, over which their likeness falls by e."""
 QUIET = 0.01
 """Pieces below this share of the loud ones' power count less: they are pauses."""
 
@@ -41,11 +43,12 @@ def everyones_sample(recording: Recording, channels: list[int]) -> Tensor:
 
 
 def _signature(piece: Tensor, rate: int) -> Tensor:
-    """The mean direction of the onsets at each frequency."""
+    """The onsets' mean direction at each frequency, as a unit vector. Low ones count most: a move spares them."""
     frames = Frames.lasting(FRAME_S, rate, 2)
     spectra = frames.stft(piece)[..., band_of(frames, rate)].permute(2, 0, 1).contiguous()
     weights = onsets(spectra)
-    return ((centred(spectra) * weights).sum(-1) / (weights.sum(-1) + 0.5)).flatten()
+    hertz = (ramp(len(spectra), piece)[:, None] + band_of(frames, rate).start) * (rate / frames.size)
+    return unit(((centred(spectra) * weights).sum(-1) / (weights.sum(-1) + 0.5) / (hertz + CORNER_HZ)).flatten())
 
 
 def _covering(signatures: Tensor, weights: Tensor) -> list[int]:
@@ -53,12 +56,11 @@ def _covering(signatures: Tensor, weights: Tensor) -> list[int]:
 
     A piece does not count as resembling itself, so a lone cough or bang is no group.
     """
-    gram = signatures @ signatures.T
-    itself = indices(len(gram), gram)[:, None] == indices(len(gram), gram)
-    distances = (gram.diagonal()[:, None] + gram.diagonal() - 2 * gram).clamp(min=0).masked_fill(itself, math.inf)
-    nearest = distances.amin(1)
-    width = (nearest * weights).sum() / (weights.sum() + tiny(gram)) + tiny(gram)
-    likeness = torch.exp(-(distances / (1.5 * width)).square()) * weights
+    itself = indices(len(signatures), weights)[:, None] == indices(len(signatures), weights)
+    gram = (signatures @ signatures.T).masked_fill(itself, -1)
+    # Each piece is judged beside its own nearest few, since some talkers resemble themselves less than others do.
+    near = gram.topk(3).values.mean(1)
+    likeness = ((gram - near.maximum(near[:, None])) / ALIKE).clamp(max=0).exp() * weights * ~itself
     say = weights / (likeness.sum(1) + 1)
     covered, taken = torch.zeros_like(say), torch.zeros_like(say, dtype=torch.bool)
     for _ in range(N_PIECES):
