@@ -12,6 +12,7 @@ PARTS = {
     "coding": "Sparse coding",
     "learning": "Learning",
     "programme": "The linear programme",
+    "talkers": "Many sources",
     "command": "The default command",
     "scaling": "Length and rate",
     "kernels": "Operations and bytes",

@@ -68,16 +68,16 @@ def rows(options):
     pulses = pulse_problem(options, 2000 * scale)
     voices = [learned_problem(speech(options, k, 8000, 40 * scale)) for k in range(len(speakers(options)))]
     tune = learned_problem(music(options, 1, 16_000, 40), 128, 384)
-    for penalty, lead in ((0.03, 5), (0.3, 1)):
+    for penalty, lead in ((0.03, 5), (0.3, 2)):
         yield from lasso_races("pulses + DCT", *pulses, penalty, (aim(options, lead, 50), aim(options, 10)))
-    for penalty, lead in ((0.05, 2), (0.5, 1)):
+    for penalty, lead in ((0.05, 2.5), (0.5, 4)):
         targets = aim(options, lead, 50), aim(options, 10)
         for own in zip(*(lasso_races("learned atoms", *x, penalty, targets) for x in voices), strict=True):
             yield from median_and_worst(own)
     for penalty in (0.1, 1.0):
-        yield from lasso_races("music, 384 atoms of 128", *tune, penalty, [None])
+        yield from lasso_races("music, 384 atoms of 128", *tune, penalty, [aim(options, 2)])
     for name, (frames, atoms), penalty in (("pulses + DCT", pulses, 0.03), ("learned atoms", voices[0], 0.05)):
-        yield from lasso_races(name, frames[:: 40 * scale].contiguous(), atoms, penalty, [None])
+        yield from lasso_races(name, frames[:: 40 * scale].contiguous(), atoms, penalty, [aim(options, 2)])
     for name, problem in (("pulses + DCT", pulses), ("learned atoms", voices[0])):
         yield from omp_races(name, *problem, 8, (aim(options, 1), aim(options, 10)))
     yield from omp_races("music, 384 atoms of 128", *tune, 24, [None])

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from unittest import mock
 
 import torch
 from common import speech, timed
@@ -92,11 +93,11 @@ def rows(options):
     )
     units = unit_frames(voice)
     works = {
-        "`lasso`, pulses + DCT, dense": lambda: lasso(*pulses, penalty=0.03),
-        "`lasso`, learned atoms, dense": lambda: lasso(*learned, penalty=0.05),
-        "`lasso`, learned atoms, sparse": lambda: lasso(*learned, penalty=0.5),
+        "`lasso` by ADMM, pulses + DCT, dense": lambda: lasso(*pulses, penalty=0.03),
+        "`lasso` by ADMM, learned atoms, dense": lambda: lasso(*learned, penalty=0.05),
+        "`lasso` by ADMM, learned atoms, sparse": lambda: lasso(*learned, penalty=0.5),
         "`omp`, learned atoms": lambda: omp(*learned, n_nonzero=8),
-        "learning, 40 steps": lambda: list(
+        "learning by ADMM, 40 steps": lambda: list(
             learn_online(minibatches(units, 512, range(40)), OnlineState.of(first_atoms(units, 256)), penalty=0.1)
         ),
         "exact LP, 192 × 600 (float64)": lambda: basis_pursuit(frames, atoms),
@@ -104,9 +105,11 @@ def rows(options):
         "`pulse`, 2 minutes at 16 kHz": lambda: sepkit.separate(scene.mixture, 16_000, known=scene.examples),
     }
     for name, work in works.items():
-        seconds = timed(work, 3)[0]
-        with Tally() as tally:
-            work()
+        # The compiled active set launches nothing, so the lasso is counted on the route that a GPU takes.
+        with mock.patch("sepkit.solvers.l1.choice.suits", lambda _: False):
+            seconds = timed(work, 3)[0]
+            with Tally() as tally:
+                work()
         counts, rate = tally.counts, rates[torch.float64 if "float64" in name else torch.float32]
         shares = counts["operations"] / seconds / rate, counts["bytes"] / seconds / copying
         amounts = counts["operations"] / 1e9, counts["bytes"] / 1e9

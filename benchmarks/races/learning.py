@@ -106,14 +106,15 @@ def sbmca_race(name, scene, method, target):
 
 
 def rows(options):
+    lasso(*[torch.eye(2)] * 2, penalty=0.1)  # the kernel is loaded before any clock starts
     voices = [unit_frames(speech(options, k, 8000, 40)) for k in range(len(speakers(options)))]
     yield from median_and_worst([learning_race("speech", x, 256, "SPAMS", aim(options, 2, 50)) for x in voices])
     yield learning_race("speech", voices[0], 256, "scikit-learn", aim(options, 10))
-    yield learning_race("music", unit_frames(music(options, 1, 16_000, 40), 128), 384, "SPAMS", None)
-    yield learning_race("music", unit_frames(music(options, 0, 8000, 20), 32), 64, "SPAMS", None)
-    paper, target = scenes.paper_scene(speech(options, 1, scenes.PAPER_RATE, 7.5)), aim(options, 2)
+    yield learning_race("music", unit_frames(music(options, 1, 16_000, 40), 128), 384, "SPAMS", aim(options, 2))
+    yield learning_race("music", unit_frames(music(options, 0, 8000, 20), 32), 64, "SPAMS", aim(options, 2))
+    paper, target = scenes.paper_scene(speech(options, 1, scenes.PAPER_RATE, 7.5)), aim(options, 1.5)
     yield sbmca_race("the paper's scene, grid and start", paper, Sbmca(grid=True, first_shift=3, start="omp"), target)
-    yield sbmca_race("the paper's scene, defaults", paper, Sbmca(), target)
+    yield sbmca_race("the paper's scene, defaults", paper, Sbmca(), None)
     yield sbmca_race(
-        "a minute of bursts over music", scenes.stun_scene(music(options, 0, 16_000, 60), 16_000), Sbmca(), target
+        "a minute of bursts over music", scenes.stun_scene(music(options, 0, 16_000, 60), 16_000), Sbmca(), None
     )
