@@ -165,9 +165,9 @@ def test_the_number_of_operations_does_not_grow_with_frames_or_frequencies():
 
 def test_the_sample_of_a_long_talk_holds_someone_who_hardly_speaks():
     turns = [0, 1, 0, 1, 1, 0, 0, 1] * 5
-    turns[21] = turns[24] = 2
-    truth = conversation(voices(3, 120), 8000, turns, "desk", 2, 0.2, sway=0.05)
+    turns[21] = turns[24] = turns[27] = 2
+    truth = conversation(voices(3, 120), 8000, turns, "desk", 3, 0.2, sway=0.05)
     # A further channel, which the survey does not look at, marks the rare talker's turns.
     audio = torch.cat([truth.sum(0), truth[2, :1]])
-    marked = everyones_sample(Recording.of(audio, 8000), [0, 1])[2].view(N_PIECES, -1).std(1)
+    marked = everyones_sample(Recording.of(audio, 8000), [0, 1, 2])[3].view(N_PIECES, -1).std(1)
     assert (marked > 0.5 * marked.max()).sum() >= 2 and marked.max() > truth[2, 0].std()

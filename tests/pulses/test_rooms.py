@@ -3,6 +3,7 @@ import torch
 
 import sepkit
 from sepkit import scenes
+from sepkit.pulses.detect.neighbours import without_reflections
 from sepkit.pulses.fits import Fits
 from sepkit.pulses.remove.revision import on_every_beat
 from tests.helpers import RATE, mistakes, share_labelled_right, snr, stun
@@ -47,3 +48,12 @@ def test_a_steady_train_gets_its_missed_beats_and_doubts_its_strays():
     stray = revised.time == 20_300
     torch.testing.assert_close(revised.time[~stray], beats.double())
     assert revised.gain[stray] < 0.5 and (revised.confidence < 1).nonzero()[:, 0].tolist() == [10, 11, 12, 26]
+
+
+def test_strong_reflections_are_not_counted_as_pulses_but_a_fast_train_is():
+    def kept(times):
+        return without_reflections(Fits.at(times, torch.zeros(len(times), dtype=torch.long), 1 + 0 * times), RATE).time
+
+    beats = torch.arange(30) * 840.0
+    torch.testing.assert_close(kept(torch.cat([beats, beats[::2] + 64]).sort().values), beats.double())
+    assert len(kept(torch.arange(200) * 74.0)) == 200

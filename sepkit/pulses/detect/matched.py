@@ -19,6 +19,7 @@ from sepkit.pulses.detect.neighbours import (
     pooled,
     student,
     with_neighbours_kinds,
+    without_reflections,
 )
 from sepkit.pulses.detect.scan import scan
 from sepkit.pulses.examples.reading import compare
@@ -92,6 +93,7 @@ class Detector:
         return compare(waves[:, waves.norm(dim=(0, 2)).argmax()], self.width)[0] < 0.4
 
     def learned_from(self, pulses: Fits, length: int) -> "Detector":
+        pulses = without_reflections(pulses, self.templates.rate)
         rate, usual = self.templates.rate, float(pulses.evidence.median()) if len(pulses) else CLEAR
         gains, rhythm = GainPrior.of(pulses, len(self.templates.names)), Rhythm.of(pulses.time / rate, length / rate)
         jitter = math.inf

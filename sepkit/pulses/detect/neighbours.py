@@ -10,6 +10,7 @@ from sepkit.dsp.tensors import indices, tiny
 from sepkit.pulses.fits import Fits
 
 FEWEST = 8
+REFLECTION_S = 0.02
 """Pulses needed before their scatter means anything."""
 OPTIMISM = 2.0
 """A background model fitted to the very segment that it weighs overstates certainty about this much."""
@@ -55,6 +56,13 @@ def shrinkage(deviation: Tensor, variance: Tensor) -> Tensor:
     spreads = deviation.square().mean() * torch.logspace(-8, 0.5, 35, device=variance.device, dtype=variance.dtype)
     total = variance + spreads[student(deviation, variance + spreads[:, None], 8).sum(1).argmax()]
     return variance / total * (deviation.square() < 36 * total)
+
+
+def without_reflections(pulses: Fits, rate: int) -> Fits:
+    """Where many pulses come in twos and threes, and not as a fast train, only the first of each is the source's."""
+    follows = pulses.time.diff(prepend=pulses.time[:1] - rate) < REFLECTION_S * rate
+    share = follows.float().mean()
+    return pulses[~(follows & (share > 0.15) & (share < 0.8))]
 
 
 def around(values: Tensor, fill: float) -> Tensor:

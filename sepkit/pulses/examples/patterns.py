@@ -1,6 +1,6 @@
 """The patterns that an example may stand for: all of it, one sound in it, or the kinds that repeat in it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -69,7 +69,8 @@ def seeds_in(audio: Tensor, heard: Spectrogram, *, marked: bool) -> list[Seed]:
     if len(apart) > 1 and (not stretch or len(kinds) > 1):  # a tick and a tock, or ticks that vary, may be one kind
         seeds.append(seed([apart], HEAD))
     if last - first <= (2 * APART_S if stretch else LONGEST_S) * per_s:
-        seeds.append(seed([marks.new_tensor([first])], last - first + 4))
+        whole = seed([marks.new_tensor([first])], last - first + 4)
+        seeds.append(replace(whole, gaps=seeds[-1].gaps) if seeds and not marked else whole)
     if not seeds or (marked and not stretch):
         seeds += [seed([start[None]], min(HEAD, last - int(start) + 3)) for start in onsets(own)[:3]]
     return seeds

@@ -61,8 +61,8 @@ def _of_train(pulses: Fits, rate: int, precision_s: float) -> dict[str, float]:
     }
 
 
-def by_waveform(pulses: Fits, marked: Tensor, rate: int, sensitivity: float, *, aided: bool) -> Presence:
-    """`marked` pulses are those that the templates were cut from, which prove nothing."""
+def by_waveform(pulses: Fits, marked: Tensor, gaps: Tensor, rate: int, sensitivity: float, *, aided: bool) -> Presence:
+    """`marked` pulses are those that the templates were cut from, which prove nothing. `gaps` are the example's."""
     by, evidence = "waveform" + ", unaided" * (not aided), pulses.evidence[~marked].clamp(min=0)
     if len(evidence) < (1 if aided else FEWEST_UNAIDED):
         return Presence(by, {})
@@ -71,7 +71,8 @@ def by_waveform(pulses: Fits, marked: Tensor, rate: int, sensitivity: float, *, 
         "clear_evidence": math.log1p(float((evidence - CLEAR).clamp(min=0).sum()) / CLEAR),
         "usual_evidence": math.log1p(float(evidence.median())),
     }
-    return Presence(by, measures | _of_train(pulses, rate, 0.0002), sensitivity)
+    beat = same_beat(pulses.time[~marked] / rate, gaps, 0.001)
+    return Presence(by, measures | _of_train(pulses, rate, 0.0002), sensitivity, beat=beat)
 
 
 def by_pattern(guess: Guess, heard: Spectrogram, gaps: Tensor, *, aided: bool) -> Presence:

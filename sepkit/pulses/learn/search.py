@@ -107,10 +107,13 @@ class Search:
             for x, own in zip(self.examples, self.readings, strict=True)
             if len(own.pulses) < 4
         ]
+        gaps = torch.cat([sample.audio.new_zeros(0), *(x.pulses.time.diff() / rate for x in self.readings)])
         for look, channel in coherent.initial_detections(sample.audio, rate, given, self.sensitivity):
             time = look.pulses.time
             marked = ((time[:, None] - torch.cat([time[:0], *marks])).abs() < CLICK_S * rate).any(1)
-            looks.append((by_waveform(look.pulses, marked, rate, self.sensitivity, aided=bool(given)), look, channel))
+            looks.append(
+                (by_waveform(look.pulses, marked, gaps, rate, self.sensitivity, aided=bool(given)), look, channel)
+            )
         return sorted(looks, key=lambda look: -look[0].log_odds)
 
     def pattern_looks(self, sample: Sample) -> list[PatternLook]:

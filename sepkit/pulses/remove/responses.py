@@ -215,10 +215,12 @@ def shared_sounds(
             train, torch.tensordot(basis.square(), variance / (1 + variance * certainty), 1).mul_(drive)
         )
         if left := min(left - 1, 2 * ROUNDS - 1 - count):
-            pulses = _retuned(part, weights, grid, audio - part.render(found), found, relabel=relabel, astray=astray)
+            # The first responses fall short, which would favour whichever kind is the loudest.
+            deciding = relabel and count > 0
+            pulses = _retuned(part, weights, grid, audio - part.render(found), found, relabel=deciding, astray=astray)
             if relabel and (pulses.kind != part.pulses.kind).float().mean() > SETTLED:
                 left = max(left, ROUNDS // 2)
-            elif relabel:  # while the kinds are still guesses, the commoner would swallow the other
+            elif deciding:  # while the kinds are still guesses, the commoner would swallow the other
                 pulses = with_neighbours_kinds(pulses, len(excitations))
             part = replace(part, pulses=pulses)
         residual, so_far = audio - part.render(found), worth.log1p().sum((0, 2)).cumsum(0)

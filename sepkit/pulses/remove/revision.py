@@ -8,12 +8,14 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from sepkit.dsp.tensors import ramp, tiny
+from sepkit.dsp.framing import Frames, blur, cut_at
+from sepkit.dsp.tensors import power, ramp, tiny
 from sepkit.pulses.detect.matched import Detector
 from sepkit.pulses.detect.neighbours import FEWEST, neighbour_lags
 from sepkit.pulses.fits import Fits
 from sepkit.pulses.templates import Templates
 
+COLOUR_S = 0.045
 ON_BEAT = 0.03
 """Of the period, by which a pulse may miss its beat."""
 STEADY = 0.7
@@ -32,9 +34,26 @@ def _usual_gains(pulses: Fits) -> Tensor:
 def by_direct_sound(dry: Templates, audio: Tensor, pulses: Fits) -> Fits:
     """Kinds to start from. Templates that have adapted to a room tell places in it apart, more than kinds."""
     found = Detector(dry).refit(audio[None], None, pulses)
+    return _restarted(pulses, found.kind, _usual_gains(found))
+
+
+def by_colour(dry: Templates, audio: Tensor, pulses: Fits) -> Fits:
+    """Kinds to start from where the direct sound is lost in the echo, which still has its colour."""
+    frames = Frames.lasting(COLOUR_S / 3, dry.rate, 2)
+    heard = cut_at(audio, pulses.time.long() - dry.lead, round(COLOUR_S * dry.rate))
+    kinds, own = (blur(power(frames.stft(x)).sum(1), 1) for x in (dry.waves[:, 0], heard))
+    weights = (kinds / kinds.amax(1, keepdim=True)).amax(0).sqrt()
+    kinds, own = ((x + 1e-4 * x.amax(1, keepdim=True) + tiny(x)).log() for x in (kinds, own))
+    # What all pulses have in common is the room's, and a pulse's level is its own.
+    kinds, own = (x - (x @ weights / weights.sum())[:, None] for x in (kinds - kinds.mean(0), own - own.mean(0)))
+    kind = ((own * weights) @ kinds.T).argmax(1)
+    return _restarted(pulses, kind, torch.ones_like(pulses.gain))
+
+
+def _restarted(pulses: Fits, kind: Tensor, usual: Tensor) -> Fits:
     real = (pulses.confidence / pulses.margin.sigmoid()).clamp(max=1)
-    gain = _usual_gains(found) * (2 * pulses.gain / _usual_gains(pulses)).clamp(0.05, 1) + tiny(audio)
-    return replace(pulses, kind=found.kind, gain=gain, confidence=real, margin=torch.full_like(gain, torch.inf))
+    gain = usual * (2 * pulses.gain / _usual_gains(pulses)).clamp(0.05, 1) + tiny(usual)
+    return replace(pulses, kind=kind, gain=gain, confidence=real, margin=torch.full_like(gain, torch.inf))
 
 
 def on_every_beat(pulses: Fits, period: float) -> Fits:

@@ -11,10 +11,12 @@ from sepkit.dsp.events import burst_numbers
 from sepkit.dsp.framing import place_at
 from sepkit.dsp.tensors import add_at, indices
 from sepkit.pulses.clipping import bridged, clipped
+from sepkit.pulses.detect.matched import strongest
+from sepkit.pulses.detect.neighbours import without_reflections
 from sepkit.pulses.fits import Fits
 from sepkit.pulses.remove.alignment import aligned
 from sepkit.pulses.remove.responses import LONGEST_ECHO_S, Shared, left_over, shared_sounds
-from sepkit.pulses.remove.revision import borne_out, by_direct_sound, on_every_beat
+from sepkit.pulses.remove.revision import borne_out, by_colour, by_direct_sound, on_every_beat
 from sepkit.pulses.remove.steady import Drone
 from sepkit.pulses.remove.variances import unshared_sound
 from sepkit.pulses.source import Part, PatternPart, Source, WaveformPart
@@ -72,7 +74,7 @@ def _sound_of(part: Part, audio: Tensor, pulses: Fits, revise: bool, varying: Te
         ):
             return sound, _with_errors(part, pulses)
     sound, refitted = torch.zeros_like(audio), []
-    for own, until in _groups(pulses, part):
+    for own, until in _groups(without_reflections(pulses, rate) if revise else pulses, part):
         start = max(0, int(own.time[0]) - rate)
         stop = min(audio.shape[-1], int(own.time[-1]) + part.lasts + round(LONGEST_ECHO_S * rate))
         own = replace(own, time=own.time - start)
@@ -111,14 +113,22 @@ def _fitted(
     rate, errors = part.templates.rate, []
     sound = others = torch.zeros_like(audio)
     if len(pulses) > 2:
-        pulses = aligned(audio, rate, pulses, part.lasts) if isinstance(part, PatternPart) and leading else pulses
+        if isinstance(part, PatternPart) and leading:  # kinds that share one room must share one onset too
+            alike = replace(pulses, kind=pulses.kind * (part.dry is None))
+            pulses = replace(pulses, time=aligned(audio, rate, alike, part.lasts).time)
         if shared := _shared(part, audio, pulses, leading=leading, revise=revise):
             fitted, errors = shared.pulses, [(shared.error, shared.hop)]
             own = fitted.time < until
             sound, others = (place_at(shared.sounds[rows], shared.starts[rows], len(audio)) for rows in (own, ~own))
             pulses = _revised(part, pulses, fitted) if part.dry and revise else replace(pulses, time=fitted.time)
     fresh, filtered, hop = unshared_sound(
-        audio - sound - others, rate, pulses[pulses.time < until], part.lasts, part.examples, sound
+        audio - sound - others,
+        rate,
+        pulses[pulses.time < until],
+        part.lasts,
+        part.examples,
+        sound,
+        sharp=isinstance(part, WaveformPart),
     )
     sound = sound + fresh
     error = torch.stack([_by_pulse(pulses, *x) for x in (*errors, (filtered, hop))]).sum(0)
@@ -130,7 +140,7 @@ def _shared(part: Part, audio: Tensor, pulses: Fits, *, leading: bool, revise: b
     rate, dry, rough = part.templates.rate, part.dry.waves[:, 0] if part.dry else None, isinstance(part, PatternPart)
     before = round(BEFORE_S * rate) if rough else 3 * part.templates.lead
     if part.dry and revise:
-        pulses = on_every_beat(by_direct_sound(part.dry, audio, pulses), part.period * rate)
+        pulses = on_every_beat((by_colour if rough else by_direct_sound)(part.dry, audio, pulses), part.period * rate)
     pulses, burst = (
         replace(pulses, gain=pulses.gain / pulses.gain.median()),
         burst_numbers(pulses.time / rate, part.period),
@@ -148,6 +158,8 @@ def _shared(part: Part, audio: Tensor, pulses: Fits, *, leading: bool, revise: b
 def _revised(part: Part, pulses: Fits, fitted: Fits) -> Fits:
     """The refitted pulses that stand, with gains on the scale of the first ones'."""
     fitted = fitted[borne_out(fitted, by_waveform=isinstance(part, WaveformPart))].in_order()
+    # A stray that was moved and the beat that was put in for it may have met.
+    fitted = fitted[strongest(fitted, fitted.gain, FASTEST_S * part.templates.rate * isinstance(part, PatternPart) + 1)]
     gain = fitted.gain * (pulses.gain.median() / fitted.gain.median())
     return replace(fitted, gain=gain, confidence=fitted.confidence * fitted.margin.sigmoid())
 

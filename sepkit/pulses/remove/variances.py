@@ -56,6 +56,7 @@ class Aligned:
         owned: Which of those come before the next pulse's.
         resting: Frames that show the background: away from the pulses if it `rests`, or else just before them.
         memory: `MEMORY_S` in samples.
+        lead: The lag of the onset.
         fading: The lag from which only the echo is left.
     """
 
@@ -65,6 +66,7 @@ class Aligned:
     resting: Tensor
     rests: bool
     memory: float
+    lead: int
     fading: int
 
     @classmethod
@@ -89,6 +91,7 @@ class Aligned:
             resting if rests else place[:, :2].flatten(),
             rests,
             MEMORY_S * rate,
+            lead,
             lead + 2 + round(2 * lasts / frames.hop),
         )
 
@@ -97,22 +100,27 @@ class Aligned:
             (self.place.flatten(),), (values * self.owned[..., None]).flatten(0, 1), accumulate=True
         )
 
-    def shown(self, examples: Tensor, rate: int, pulses: Fits) -> Tensor:
+    def shown(self, examples: Tensor, rate: int) -> Tensor:
         """(n_examples, n_lags, n_bins) power of the examples' pulses at the same lags."""
-        lead = int((pulses.time[-1] / self.frames.hop + 1).round() - self.place[-1, 0])
-        powers, first = power(self.frames.stft(examples)), round(EXAMPLE_LEAD_S * rate / self.frames.hop + 1) - lead
+        powers, first = (
+            power(self.frames.stft(examples)),
+            round(EXAMPLE_LEAD_S * rate / self.frames.hop + 1) - self.lead,
+        )
         return functional.pad(powers, (0, 0, -first, first + self.place.shape[1] - powers.shape[1]))
 
 
-def _beside(shown: Tensor, middle: Tensor, usual: Tensor) -> Tensor:
-    """The examples' powers, moved in time and scaled to lie on the pulses' (n_lags, n_bins) median power."""
+def _beside(shown: Tensor, middle: Tensor, usual: Tensor) -> tuple[Tensor, Tensor]:
+    """The examples' powers, moved in time and scaled to lie on the pulses' (n_lags, n_bins) median power.
+
+    Where a shared sound has been taken out, only a part may be left. The second result is scaled to that part.
+    """
     heard, typical = (middle - usual).clamp(min=0).sqrt(), shown.mean(0).sqrt()
     likeness = torch.fft.irfft((torch.fft.rfft(heard.T) * torch.fft.rfft(typical.T).conj()).sum(0), len(middle))
     shown = shown[:, (indices(len(middle), shown) - likeness.argmax()) % len(middle)]
     typical = blur(shown.mean(0), 2).flatten() + tiny(shown)
-    return (
-        shown * (middle.flatten() / typical)[(typical * heard.flatten()).topk(min(64, len(typical))).indices].median()
-    )
+    cells = torch.stack([typical, typical * heard.flatten()]).topk(min(64, len(typical))).indices
+    whole, part = (middle.flatten() / typical)[cells].median(1).values
+    return shown * whole, typical.view_as(middle) * part.maximum(whole)
 
 
 def _in_colour(colour: Tensor, excess: Tensor) -> Tensor:
@@ -174,10 +182,9 @@ def usual_power(
             FADING * blur(blur(mean, 4), 2, -2)[aligned.fading :].cummin(0).values
         )
         if shown is not None:
-            own = _beside(shown, middle.exp(), usual.exp())
-            typical = blur(own.mean(0), 2)
-            mean = mean.maximum(typical.minimum(2 * middle.exp()))
-            mean = mean.minimum(EXCESS * blur(typical, 4, -2)) if len(rows) < FEW else mean
+            own, most = _beside(shown, middle.exp(), usual.exp())
+            mean = mean.maximum(blur(own.mean(0), 2).minimum(2 * middle.exp()))
+            mean = mean.minimum(EXCESS * blur(most, 4, -2)) if len(rows) < FEW else mean
             examples.append(own.minimum(10 * blur(middle.exp(), 1, -2)))
         expected[rows] = (mean * gains[rows]).to(expected)
     return expected, low.exp(), torch.cat(examples) if examples else None
@@ -217,17 +224,21 @@ def from_their_like(own: Tensor, expected: Tensor, aligned: Aligned, pulses: Fit
 
 
 def unshared_sound(
-    audio: Tensor, rate: int, pulses: Fits, lasts: int, examples: Tensor | None, shared: Tensor
+    audio: Tensor, rate: int, pulses: Fits, lasts: int, examples: Tensor | None, shared: Tensor, *, sharp: bool
 ) -> tuple[Tensor, Tensor, int]:
-    """What the filter takes from 1-D audio; the expected error's energy in each frame; and those frames' hop."""
+    """What the filter takes from 1-D audio; the expected error's energy in each frame; and those frames' hop.
+
+    `shared` is the sound that has been taken out of it already. With `sharp` onsets, nothing sounds before them.
+    """
     scales, taken = [], torch.zeros_like(audio)
     for seconds in RESOLUTIONS_S:
         spectra = (frames := Frames.lasting(seconds, rate)).stft(audio)
         aligned = Aligned.of(frames, len(spectra), rate, pulses, lasts)
-        shown = None if examples is None else aligned.shown(examples, rate, pulses)
+        shown = None if examples is None else aligned.shown(examples, rate)
         expected, floor, shown = usual_power(power(spectra), aligned, pulses, shown, power(frames.stft(shared)))
         late = round((EXAMPLE_LEAD_S * rate + 2 * lasts) / frames.hop) + 3
         expected[:, late:, : 1 + round(LOWEST_HZ * frames.size / rate)] = 0
+        expected[:, : max(0, aligned.lead - 2) * sharp] = 0
         scales.append((aligned, spectra, expected, floor, shown))
     for count in range(PASSES + 1):
         before, taken = taken, torch.zeros_like(audio)
