@@ -1,15 +1,19 @@
 """Minibatch online dictionary learning (Mairal, Bach, Ponce and Sapiro 2010)."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from sepkit.dictionaries.learner import Progress, clip_norms
-from sepkit.dsp.tensors import inner, tiny, unit
+from sepkit.dsp.tensors import indices, inner, tiny, unit
 from sepkit.solvers import Coder, rough_lasso
 
+ATOM_STEPS = 6
+SPARSE_SHARE = 0.1
+"""Of a matrix's entries that are not zero, below which a product over those alone is faster."""
 PATIENCE = 5
 """Steps for which a new atom is safe from being redrawn."""
 
@@ -47,7 +51,7 @@ def learn_online(
     solver: Coder = rough_lasso,
     forgetting: float = 10.0,
     tol: float = 0.05,
-    atom_steps: int = 6,
+    sparse: bool = False,
 ) -> Iterator[Progress]:
     """Minimise the mean of ½‖frame − codes @ atoms‖² + penalty·‖codes‖₁ over atoms of norm at most 1.
 
@@ -58,7 +62,7 @@ def learn_online(
         solver: The sparse coder.
         forgetting: At step t the past keeps the weight (1 − 1/t) to this power. 1 is the plain mean.
         tol: The coder's tolerance; rough codes teach as well as exact ones.
-        atom_steps: Gradient steps on the atoms for each minibatch.
+        sparse: Skip the pairs of atoms that were never used together, if most are such. It makes the host wait.
     """
     for frames in batches:
         codes = solver(frames, state.atoms, penalty=penalty, tol=tol).codes
@@ -68,12 +72,12 @@ def learn_online(
         fresh, across = 1 - (1 - 1 / state.step) ** forgetting, codes.mT / frames.shape[-2]
         state.code_moments.lerp_(across @ codes, fresh)
         state.frame_moments.lerp_(across @ frames, fresh)
-        _improve_atoms(state, atom_steps)
+        _improve_atoms(state, sparse)
         _redraw_dead_atoms(state, residual, errors)
         yield Progress(state.step, (errors.square() / 2 + penalty * codes.abs().sum(-1)).mean(), errors)
 
 
-def _improve_atoms(state: OnlineState, n_steps: int) -> None:
+def _improve_atoms(state: OnlineState, sparse: bool) -> None:
     """Descend the surrogate with all atoms at once, where the paper visits them one by one.
 
     Each atom's step comes from a diagonal bound on the moments (Gershgorin), so no step can overshoot.
@@ -84,10 +88,20 @@ def _improve_atoms(state: OnlineState, n_steps: int) -> None:
     mixing, target = moments * -step, state.frame_moments * step
     mixing.diagonal(dim1=-2, dim2=-1).add_(1)
     atoms = ahead = state.atoms
-    for count in range(n_steps):
-        moved = clip_norms(inner(mixing, ahead.mT).add_(target))
+    mix = _product_with(mixing, sparse)
+    for count in range(ATOM_STEPS):
+        moved = clip_norms(mix(ahead).add_(target))
         atoms, ahead = moved, torch.lerp(atoms, moved, 1 + count / (count + 3))
     state.atoms = atoms
+
+
+def _product_with(matrix: Tensor, sparse: bool) -> Callable[[Tensor], Tensor]:
+    """The function `matrix @ rows`."""
+    if not (sparse and matrix.ndim == 2 and matrix.count_nonzero() < SPARSE_SHARE * matrix.numel()):
+        return lambda rows: inner(matrix, rows.mT)
+    row, column = matrix.nonzero().T.contiguous()
+    starts, weights = torch.searchsorted(row, indices(len(matrix), row)), matrix[row, column]
+    return lambda rows: functional.embedding_bag(column, rows, starts, mode="sum", per_sample_weights=weights)
 
 
 def _redraw_dead_atoms(state: OnlineState, residual: Tensor, errors: Tensor) -> None:

@@ -91,3 +91,12 @@ def test_rough_codes_teach_as_well_as_exact_ones_on_tonal_sound():
         codes = lasso(frames, state.atoms, penalty=0.1).codes
         losses.append((frames - codes @ state.atoms).square().sum() / 2 + 0.1 * codes.abs().sum())
     assert losses[0] < 1.01 * losses[1]
+
+
+def test_skipping_atoms_that_were_never_used_together_learns_the_same_atoms():
+    frames = unit(torch.randn(60, 48))
+    states = [OnlineState.of(first_atoms(frames, 80)) for _ in range(2)]
+    for state, sparse in zip(states, (False, True), strict=True):
+        list(learn_online([frames] * 3, state, penalty=0.3, sparse=sparse))
+    assert 0 < (states[1].code_moments != 0).float().mean() < 0.1
+    torch.testing.assert_close(states[0].atoms, states[1].atoms, atol=1e-4, rtol=0)

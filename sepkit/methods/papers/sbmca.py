@@ -15,8 +15,6 @@ from sepkit.methods.protocol import Blocks, Given, Notes, Parts
 from sepkit.solvers import Prepared, omp
 
 STARTS = ("whitened", "omp", "lasso")
-ATOM_STEPS = 2
-"""With few frames for each atom, atoms are seldom used together, and their update converges almost at once."""
 
 
 @dataclass(frozen=True)
@@ -105,9 +103,7 @@ class FittedSbmca:
             state = OnlineState.of(first_atoms(frames, method.n_atoms, seed) if self.learned is None else self.learned)
         batches = minibatches(frames, 512, range(state.step, state.step + method.learning_steps), seed)
         penalty = method.learning_penalty or penalty or 0.3 * mca.rms(frames)
-        for _ in learn_online(
-            batches, state, penalty=penalty, solver=self.given.learning_solver, atom_steps=ATOM_STEPS
-        ):
+        for _ in learn_online(batches, state, penalty=penalty, solver=self.given.learning_solver, sparse=frames.is_cpu):
             pass
         return state
 

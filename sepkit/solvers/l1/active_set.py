@@ -28,8 +28,8 @@ SLACK = 0.45
 """Of the tolerance. Optimality conditions that hold to a share of the penalty put the duality gap within twice that."""
 ROUNDING = {torch.float32: 2.0**-23, torch.float64: 2.0**-48}
 """Of a sum. Float32's is a bare rounding, since a frame that fails by it is solved again in float64."""
-ATOMS_PER_THREAD = 8192
-"""Frames times atoms that repay starting a thread."""
+WORK_PER_THREAD = 2**20
+"""Frames times atoms times samples that repay starting a thread."""
 
 _kernels: dict[torch.dtype, Callable] = {}
 
@@ -81,7 +81,7 @@ def _run_kernel(problem: Problem, max_iter: int) -> tuple[Tensor, Tensor, Tensor
     rules = Rules._make([*numbers, most, MOST_FORESEEN if most > MOST_FORESEEN else n_atoms, max_iter])
     ends = np.zeros((2, len(rows)), np.int64)
     shared = rows, grams.numpy(), penalties, starts, rules, ends, np.zeros(1, np.intp)
-    n_threads = max(1, min(torch.get_num_threads(), len(rows), rows.size // ATOMS_PER_THREAD))
+    n_threads = max(1, min(torch.get_num_threads(), len(rows), rows.size * size // WORK_PER_THREAD))
     works = [new_work(grams.shape[-1], most, codes) for _ in range(n_threads)]
     if codes.dtype not in _kernels:
         _kernels[codes.dtype] = compiled(code_frames, *shared, works[0])

@@ -70,7 +70,7 @@ def test_only_frames_with_a_very_light_penalty_are_solved_in_float64():
 
 
 def test_the_kernel_runs_on_torchs_count_of_threads_with_the_same_answer(monkeypatch):
-    frames, atoms = problem(600, 100, 32)
+    frames, atoms = problem(1000, 100, 32)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
     expected, kernel, meeting = alone(frames, atoms, 0.5).codes, driver._kernels[torch.float64], threading.Barrier(3)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
