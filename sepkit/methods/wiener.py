@@ -26,7 +26,7 @@ class Wiener:
 
     Attributes:
         passes: With two or more channels, refinements of the first estimate.
-        coding_steps: With one channel, updates over the whole dictionaries before each frame's shortlist is drawn.
+        coding_steps: With one channel, updates before each frame's shortlist is drawn.
         block_s: Seconds separated at a time.
         spatial: "instantaneous", "room", or "auto" for the one that explains the recording better.
     """

@@ -3,10 +3,12 @@ import torch
 
 import sepkit
 from sepkit import scenes
+from sepkit.dsp.framing import place_at
 from sepkit.pulses.detect.neighbours import without_reflections
 from sepkit.pulses.fits import Fits
 from sepkit.pulses.remove.revision import on_every_beat
-from tests.helpers import RATE, mistakes, share_labelled_right, snr, stun
+from sepkit.scenes.sounds import Draw
+from tests.helpers import RATE, mistakes, ring, share_labelled_right, snr, stun
 
 
 @pytest.mark.parametrize(("echo_s", "speed", "least_db"), [(0.5, 0.0, 22), (0.3, 0.2, 10)])
@@ -57,3 +59,13 @@ def test_strong_reflections_are_not_counted_as_pulses_but_a_fast_train_is():
     beats = torch.arange(30) * 840.0
     torch.testing.assert_close(kept(torch.cat([beats, beats[::2] + 64]).sort().values), beats.double())
     assert len(kept(torch.arange(200) * 74.0)) == 200
+
+
+def test_held_notes_are_not_taken_for_an_echo():
+    draw, time = Draw(4, RATE, torch.zeros(0)), torch.arange(8 * RATE) / RATE
+    music = sum(torch.sin(2 * torch.pi * draw.scale(200, 3000) * time) for _ in range(12)) + 0.01 * draw.normal(
+        len(time)
+    )
+    starts = (torch.arange(0.3, 7.8, 0.5) * RATE).long()
+    known = 4 * place_at(ring(1800, 0.002, 0.02).expand(len(starts), -1), starts, len(time))
+    assert snr(known, sepkit.separate(known + music, RATE, known=ring(1800, 0.002, 0.02)).stems["known"]) > 25

@@ -204,7 +204,8 @@ class Detector:
         residual = self.templates.residual(audio, pulses)
         faint = [self.candidates(residual, missing), self.on_the_beat(residual, missing, pulses)]
         pulses = self.accepted(Fits.joined([pulses, *faint]).in_order())
-        pulses = self.in_credible_bursts(self.accepted(self.refined(audio, missing, pulses, skip_settled=True)))
+        pulses = self.accepted(self.refined(audio, missing, pulses, skip_settled=True))
+        pulses = self.in_credible_bursts(pulses, 3 if self.gains.usual is None else 1)  # no gain to tell them apart by
         n_kinds = len(self.templates.names)
         pulses = pooled(with_neighbours_kinds(self.refit_doubtful(audio, missing, pulses), n_kinds), n_kinds)
         return replace(pulses, confidence=pulses.confidence * pulses.margin.sigmoid())
@@ -234,7 +235,7 @@ class Detector:
         )
         return Fits.joined([pulses[~doubtful], replace(closer, evidence=pulses.evidence[doubtful])]).in_order()
 
-    def in_credible_bursts(self, pulses: Fits) -> Fits:
+    def in_credible_bursts(self, pulses: Fits, caution: float = 1.0) -> Fits:
         """Drop the short, weak runs that a voice at the source's own pitch can produce."""
         burst = burst_numbers(pulses.time / self.templates.rate, self.rhythm.period)
         worth = (
@@ -242,5 +243,6 @@ class Detector:
             - min(0.4 * self.usual_evidence, 0.6 * CLEAR)
             + math.log(self.sensitivity)
         )
-        least = 10 + min(CLEAR / 2, self.usual_evidence / 10)  # speech gives a lone match of CLEAR every few minutes
+        # Speech gives a lone match of CLEAR every few minutes.
+        least = 10 + min(CLEAR / 2, self.usual_evidence / 10) * caution
         return pulses[add_at(torch.zeros_like(worth), burst, worth)[burst] > least]

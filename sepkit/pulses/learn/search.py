@@ -173,7 +173,7 @@ class Search:
             if sum(x > SURE for x in odds.values()) == wanted:
                 break
         best = sorted(odds, key=lambda span: -odds[span])[:wanted]
-        chosen = best[:1] + [x for x in best[1:] if odds[x] > min(SURE, max(0, odds[best[0]])) / 2]
+        chosen = best[:1] + [x for x in best[1:] if odds[x] > min(SURE, max(0, odds[best[0]])) / 3]
         # The more windows were tried, the better the best of them looks by chance.
         return self.look(Sample.of(recording, chosen), thorough=True).among(len(odds) / len(chosen))
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from sepkit.dsp.framing import Frames, blur, fast_size
-from sepkit.dsp.tensors import indices, power, ramp, tiny
+from sepkit.dsp.tensors import gaussian, generator, indices, power, ramp, tiny
 from sepkit.pulses.detect.neighbours import with_neighbours_kinds
 from sepkit.pulses.fits import Fits
 from sepkit.pulses.remove.train import Train, Weights, cosines
@@ -240,12 +240,21 @@ def left_over(residual: Tensor, sound: Tensor, rate: int, pulses: Fits) -> float
     grid, (basis, alike) = Frames(frames.size, 2), cosines(pulses.kind, 0 * pulses.kind, residual)
     train = Train(pulses, residual.new_ones(int(pulses.kind.max()) + 1, 1), basis, 0, 4 * frames.size, len(residual))
     weights = Weights.of(residual, frames, 0.0, 1e-6 * sound.square().mean() + tiny(sound))
-    pull, own = grid.stft(train.adjoint(weights(residual))), power(frames.stft(sound))
-    certainty = torch.tensordot(basis.T.square() * pulses.gain.square(), weights.under(train, pull.shape[1]), 1)
-    agreement, band = _agreement(pull, certainty + 1e-9, alike), (30 * blur(own.sum(0)) / own.sum(0).max()).clamp(max=1)
-    shared = (
-        2 * ((agreement - 1) * (agreement > 1.5 * _chance(basis)) * band).sum() / (own * weights.precision * band).sum()
+    weighted, own = weights(residual), power(frames.stft(sound))
+    band, count = (
+        (30 * blur(own.sum(0)) / own.sum(0).max()).clamp(max=1),
+        grid.stft(residual.new_zeros(train.span)).shape[0],
     )
+    certainty = torch.tensordot(basis.T.square() * pulses.gain.square(), weights.under(train, count), 1) + 1e-9
+
+    def agreeing(signs: Tensor | float) -> Tensor:
+        pull = grid.stft(replace(train, pulses=replace(pulses, gain=signs * pulses.gain)).adjoint(weighted))
+        agreement = _agreement(pull, certainty, alike)
+        return ((agreement - 1) * (agreement > 1.5 * _chance(basis)) * band).sum()
+
+    # Held notes agree by more than noise does, but they do so whatever the pulses' signs.
+    by_chance = torch.stack([agreeing(x) for x in gaussian((2, len(pulses)), generator(0), residual).sign()]).sum()
+    shared = 2 * (agreeing(1.0) - by_chance).clamp(min=0) / (own * weights.precision * band).sum()
     # What is new each time shows as a rise from just before each pulse to just after it.
     levels = (
         power(short.stft(torch.stack([residual, sound])))

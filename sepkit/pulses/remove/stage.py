@@ -26,8 +26,9 @@ MOST_TOGETHER = 192
 APART_S = 8.0
 """Pulses further apart than this, and than a burst's, are fitted apart, so that pauses cost no time."""
 PROBED = 40
-NEGLIGIBLE = 0.004
-"""Of `left_over`. Exact templates leave under half of this, and a room over four times as much."""
+NEGLIGIBLE, SLIGHT = 0.004, 0.08
+"""Of `left_over`. Exact templates leave under half of the first. A still room leaves less than the second, and then
+nothing is new each time, so a filter could only take background."""
 BEFORE_S = 0.012
 """How much earlier than its onset in the spectrogram a sound may start."""
 FASTEST_S = 0.012
@@ -65,13 +66,11 @@ def remove_pulses(
 
 def _sound_of(part: Part, audio: Tensor, pulses: Fits, revise: bool, varying: Tensor | None) -> tuple[Tensor, Fits]:
     rate, channels = part.templates.rate, part.templates.waves.norm(dim=(0, 2)).argsort(descending=True).tolist()
+    left = math.inf
     if isinstance(part, WaveformPart):
         sound = rendered(part, audio, pulses)
-        if (
-            not part.variation
-            or 0 < part.period < FASTEST_S
-            or _suffice(audio[channels[0]], sound[channels[0]], rate, pulses)
-        ):
+        final = not part.variation or 0 < part.period < FASTEST_S
+        if final or (left := _left_by(sound[channels[0]], audio[channels[0]], rate, pulses)) <= NEGLIGIBLE:
             return sound, _with_errors(part, pulses)
     sound, refitted = torch.zeros_like(audio), []
     for own, until in _groups(without_reflections(pulses, rate) if revise else pulses, part):
@@ -83,7 +82,7 @@ def _sound_of(part: Part, audio: Tensor, pulses: Fits, revise: bool, varying: Te
             if (level := heard.std()) > 0:
                 heard = (heard - heard.mean()) / level
                 found, fresh, fitted = _fitted(
-                    part, heard, own, until - start, leading=leading, revise=revise and leading
+                    part, heard, own, until - start, leading=leading, revise=revise and leading, varies=left > SLIGHT
                 )
                 sound[channel, start:stop] += level * found
                 if varying is not None:
@@ -107,7 +106,7 @@ def _groups(pulses: Fits, part: Part) -> Iterator[tuple[Fits, float]]:
 
 
 def _fitted(
-    part: Part, audio: Tensor, pulses: Fits, until: float, *, leading: bool, revise: bool
+    part: Part, audio: Tensor, pulses: Fits, until: float, *, leading: bool, revise: bool, varies: bool
 ) -> tuple[Tensor, Tensor, Fits]:
     """One channel's sound of the pulses before `until`, and its unshared part. The `leading` one settles times."""
     rate, errors = part.templates.rate, []
@@ -121,17 +120,12 @@ def _fitted(
             own = fitted.time < until
             sound, others = (place_at(shared.sounds[rows], shared.starts[rows], len(audio)) for rows in (own, ~own))
             pulses = _revised(part, pulses, fitted) if part.dry and revise else replace(pulses, time=fitted.time)
-    fresh, filtered, hop = unshared_sound(
-        audio - sound - others,
-        rate,
-        pulses[pulses.time < until],
-        part.lasts,
-        part.examples,
-        sound,
-        sharp=isinstance(part, WaveformPart),
-    )
-    sound = sound + fresh
-    error = torch.stack([_by_pulse(pulses, *x) for x in (*errors, (filtered, hop))]).sum(0)
+    fresh, sharp = torch.zeros_like(audio), isinstance(part, WaveformPart)
+    if varies or not errors:
+        rest, own_pulses = audio - sound - others, pulses[pulses.time < until]
+        fresh, filtered, hop = unshared_sound(rest, rate, own_pulses, part.lasts, part.examples, sound, sharp=sharp)
+        sound, errors = sound + fresh, [*errors, (filtered, hop)]
+    error = torch.stack([_by_pulse(pulses, *x) for x in errors]).sum(0)
     energy, left = (_by_pulse(pulses, x.square(), 1) for x in (sound, audio - sound - others))
     return sound, fresh, replace(pulses, energy=energy, error=error.minimum(2 * left) + 2 * TEMPLATE_ERROR * energy)
 
@@ -172,18 +166,17 @@ def _by_pulse(pulses: Fits, energies: Tensor, hop: int) -> Tensor:
     )
 
 
-def _suffice(audio: Tensor, sound: Tensor, rate: int, pulses: Fits) -> bool:
-    """Whether subtracting this sound leaves nothing of the pulses, judged on a few runs of them."""
-    for run in (
-        indices(len(pulses), audio).tensor_split(1 + min(2, len(pulses) // MOST_TOGETHER)) if len(pulses) > 2 else ()
-    ):
+def _left_by(sound: Tensor, audio: Tensor, rate: int, pulses: Fits) -> float:
+    """The most that subtracting this sound leaves of the pulses, in a few runs of them."""
+    runs, shares = indices(len(pulses), audio).tensor_split(1 + min(2, len(pulses) // MOST_TOGETHER)), [0.0]
+    for run in runs if len(pulses) > 2 else ():
         own = pulses[run[len(run) // 2 - min(len(run), PROBED) // 2 :][:PROBED]]
         span = slice(start := max(0, int(own.time[0]) - rate // 4), int(own.time[-1]) + rate // 2)
         left, level = audio[span] - sound[span], sound[span].std()
         own = replace(own, time=own.time - start, gain=own.gain / own.gain.median())
-        if level > 0 and left_over((left - left.mean()) / level, sound[span] / level, rate, own) > NEGLIGIBLE:
-            return False
-    return True
+        if level > 0:
+            shares.append(left_over((left - left.mean()) / level, sound[span] / level, rate, own))
+    return max(shares)
 
 
 def _with_errors(part: WaveformPart, pulses: Fits) -> Fits:
