@@ -74,7 +74,7 @@ def test_a_kept_batch_shows_what_it_showed_when_it_was_made_by_file(case):
 
 
 def test_pulse_has_a_named_step_for_each_stage_on_common_bins(case):
-    assert not run("separate", "scene.kind=room", "scene.seconds=2")
+    assert not run("separate", "scene.kind=room", "scene.speed=0.3", "scene.seconds=2")
     log = logs("outputs")
     (name,) = log.Runs()
     stages = [x.item().decode() for x in series(log, name, "stage/text_summary")]

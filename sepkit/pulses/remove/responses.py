@@ -32,6 +32,8 @@ GAIN_STEP = 0.3
 """About how far a gain may move in one round, which holds those of pulses that the responses hardly explain."""
 SETTLED = 0.02
 """The share of pulses that may change kind in a round, without more rounds being added."""
+OVER_CHANCE = 4.0
+"""An echo agrees ten or more times as well as with scrambled signs, and a background up to three times."""
 DIRECT = 0.6
 """Of a response's largest peak, which its direct sound reaches."""
 LOST = 0.35
@@ -253,8 +255,8 @@ def left_over(residual: Tensor, sound: Tensor, rate: int, pulses: Fits) -> float
         return ((agreement - 1) * (agreement > 1.5 * _chance(basis)) * band).sum()
 
     # Held notes agree by more than noise does, but they do so whatever the pulses' signs.
-    by_chance = torch.stack([agreeing(x) for x in gaussian((2, len(pulses)), generator(0), residual).sign()]).sum()
-    shared = 2 * (agreeing(1.0) - by_chance).clamp(min=0) / (own * weights.precision * band).sum()
+    by_chance = torch.stack([agreeing(x) for x in gaussian((2, len(pulses)), generator(0), residual).sign()]).mean()
+    shared = 2 * (agreeing(1.0) - OVER_CHANCE * by_chance).clamp(min=0) / (own * weights.precision * band).sum()
     # What is new each time shows as a rise from just before each pulse to just after it.
     levels = (
         power(short.stft(torch.stack([residual, sound])))

@@ -1,6 +1,7 @@
 """The sound of given pulses: their templates if those suffice, or else what neighbours share and what is new."""
 
 import math
+import statistics
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -167,8 +168,8 @@ def _by_pulse(pulses: Fits, energies: Tensor, hop: int) -> Tensor:
 
 
 def _left_by(sound: Tensor, audio: Tensor, rate: int, pulses: Fits) -> float:
-    """The most that subtracting this sound leaves of the pulses, in a few runs of them."""
-    runs, shares = indices(len(pulses), audio).tensor_split(1 + min(2, len(pulses) // MOST_TOGETHER)), [0.0]
+    """How much of the pulses is left when this sound is subtracted, judged on a few runs of them."""
+    runs, shares = indices(len(pulses), audio).tensor_split(1 + min(2, len(pulses) // MOST_TOGETHER)), []
     for run in runs if len(pulses) > 2 else ():
         own = pulses[run[len(run) // 2 - min(len(run), PROBED) // 2 :][:PROBED]]
         span = slice(start := max(0, int(own.time[0]) - rate // 4), int(own.time[-1]) + rate // 2)
@@ -176,7 +177,7 @@ def _left_by(sound: Tensor, audio: Tensor, rate: int, pulses: Fits) -> float:
         own = replace(own, time=own.time - start, gain=own.gain / own.gain.median())
         if level > 0:
             shares.append(left_over((left - left.mean()) / level, sound[span] / level, rate, own))
-    return max(shares)
+    return statistics.median_high(shares or [0.0])
 
 
 def _with_errors(part: WaveformPart, pulses: Fits) -> Fits:
