@@ -32,8 +32,11 @@ GAIN_STEP = 0.3
 """About how far a gain may move in one round, which holds those of pulses that the responses hardly explain."""
 SETTLED = 0.02
 """The share of pulses that may change kind in a round, without more rounds being added."""
-OVER_CHANCE = 4.0
-"""An echo agrees ten or more times as well as with scrambled signs, and a background up to three times."""
+SLIGHT = 0.08
+"""Of `left_over`. A still room leaves less, and then nothing is new each time, so a filter could only do harm."""
+OVER_CHANCE, FAR_ABOVE = 3.0, 1e4
+"""A still echo agrees by more than this many times what scrambled signs give; and a moving one keeps a pulse's weighted
+energy well under this."""
 DIRECT = 0.6
 """Of a response's largest peak, which its direct sound reaches."""
 LOST = 0.35
@@ -254,9 +257,13 @@ def left_over(residual: Tensor, sound: Tensor, rate: int, pulses: Fits) -> float
         agreement = _agreement(pull, certainty, alike)
         return ((agreement - 1) * (agreement > 1.5 * _chance(basis)) * band).sum()
 
-    # Held notes agree by more than noise does, but they do so whatever the pulses' signs.
-    by_chance = torch.stack([agreeing(x) for x in gaussian((2, len(pulses)), generator(0), residual).sign()]).mean()
-    shared = 2 * (agreeing(1.0) - OVER_CHANCE * by_chance).clamp(min=0) / (own * weights.precision * band).sum()
+    found, whole = agreeing(1.0), (own * weights.precision * band).sum()
+    shared = 2 * found / whole
+    # Held notes agree by more than noise does, whatever the pulses' signs. So does a moving source's echo, but that
+    # leaves much, and keeps the templates from standing far above what is left.
+    if shared < SLIGHT or whole > FAR_ABOVE * len(pulses):
+        by_chance = torch.stack([agreeing(x) for x in gaussian((2, len(pulses)), generator(0), residual).sign()]).mean()
+        shared = shared * (found > OVER_CHANCE * by_chance)
     # What is new each time shows as a rise from just before each pulse to just after it.
     levels = (
         power(short.stft(torch.stack([residual, sound])))

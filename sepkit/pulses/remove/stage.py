@@ -16,7 +16,7 @@ from sepkit.pulses.detect.matched import strongest
 from sepkit.pulses.detect.neighbours import without_reflections
 from sepkit.pulses.fits import Fits
 from sepkit.pulses.remove.alignment import aligned
-from sepkit.pulses.remove.responses import LONGEST_ECHO_S, Shared, left_over, shared_sounds
+from sepkit.pulses.remove.responses import LONGEST_ECHO_S, SLIGHT, Shared, left_over, shared_sounds
 from sepkit.pulses.remove.revision import borne_out, by_colour, by_direct_sound, on_every_beat
 from sepkit.pulses.remove.steady import Drone
 from sepkit.pulses.remove.variances import unshared_sound
@@ -27,9 +27,8 @@ MOST_TOGETHER = 192
 APART_S = 8.0
 """Pulses further apart than this, and than a burst's, are fitted apart, so that pauses cost no time."""
 PROBED = 40
-NEGLIGIBLE, SLIGHT = 0.004, 0.08
-"""Of `left_over`. Exact templates leave under half of the first. A still room leaves less than the second, and then
-nothing is new each time, so a filter could only take background."""
+NEGLIGIBLE = 0.004
+"""Of `left_over`. Exact templates leave under half of this, and a room over four times as much."""
 BEFORE_S = 0.012
 """How much earlier than its onset in the spectrogram a sound may start."""
 FASTEST_S = 0.012
