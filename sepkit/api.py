@@ -14,13 +14,13 @@ from torch import Tensor
 from sepkit.dictionaries.library import Library, Training, utterances_of
 from sepkit.dictionaries.source_model import SourceModel
 from sepkit.dsp.events import Events
+from sepkit.dsp.lockstep import in_lockstep
 from sepkit.dsp.pulse_table import PulseTable
 from sepkit.dsp.recording import Example, Recording
 from sepkit.dsp.tensors import real_tensor
 from sepkit.errors import require, require_seed
 from sepkit.methods import Separator
 from sepkit.pipeline import request
-from sepkit.pipeline.abreast import two_abreast
 from sepkit.pipeline.machine import choose_device
 from sepkit.pipeline.streaming import Totals, stream
 from sepkit.solvers.arguments import without_autocast
@@ -162,6 +162,8 @@ def separate(
     return Result(stems, totals.events, fitted.notes.details, fitted.notes.warnings + totals.warnings)
 
 
+@torch.no_grad()
+@without_autocast
 def separate_many(audios: Iterable[Audio], sample_rate: int, **options: Any) -> list[Result]:
     """`separate` for each of several recordings, of any lengths, with the same options.
 
@@ -174,9 +176,7 @@ def separate_many(audios: Iterable[Audio], sample_rate: int, **options: Any) -> 
         >>> [len(result.events) for result in sepkit.separate_many(clips, 8000, known=click)]
         [3, 5]
     """
-    audios, work = list(audios), partial(separate, sample_rate=sample_rate, **options)
-    on_cpu = all(_device(options.get("device"), audio).type == "cpu" for audio in audios)
-    return list(two_abreast(work, audios) if on_cpu and torch.get_num_threads() > 1 else map(work, audios))
+    return in_lockstep(partial(separate, sample_rate=sample_rate, **options), audios)
 
 
 def _like(stem: Tensor, audio: Audio) -> Audio:

@@ -7,7 +7,6 @@ from itertools import pairwise
 from typing import NamedTuple, overload
 
 import numpy as np
-import torch
 from torch import Tensor
 
 BEATS_OF_SILENCE = 4.5
@@ -29,10 +28,9 @@ ROW = np.dtype(
 )
 
 
-def burst_numbers(times: Tensor, period: float) -> Tensor:
-    """Number sorted times, in seconds, from 0 by their burst. `period` is 0 for a source with no rhythm."""
-    gap = max(LEAST_GAP_S, BEATS_OF_SILENCE * period) if period else GAP_WITHOUT_RHYTHM_S
-    return (times.diff(prepend=times[:1]) > gap).cumsum(0)
+def burst_gap(period: float) -> float:
+    """The seconds of silence that end a burst. `period` is 0 for a source with no rhythm."""
+    return max(LEAST_GAP_S, BEATS_OF_SILENCE * period) if period else GAP_WITHOUT_RHYTHM_S
 
 
 def _lowered_db(rows: np.ndarray) -> float | None:
@@ -113,7 +111,7 @@ class Events(Sequence[Event]):
     def numbered(self) -> "Events":
         """In order of time, and with their bursts numbered."""
         rows = self.rows[self.rows["time_s"].argsort(kind="stable")]
-        rows["burst"] = burst_numbers(torch.from_numpy(rows["time_s"].copy()), self.period).numpy() + 1
+        rows["burst"] = np.cumsum(np.diff(rows["time_s"], prepend=-np.inf) > burst_gap(self.period))
         return replace(self, rows=rows)
 
     def moved(self, seconds: float) -> "Events":

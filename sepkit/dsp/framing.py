@@ -77,16 +77,20 @@ class Frames:
         return self.join(torch.fft.irfft(spectra, self.size), length) * (self.size / 2) ** 0.5
 
 
-def cut_at(signal: Tensor, starts: Tensor, size: int) -> Tensor:
-    """(n_starts, ..., size) excerpts, with zeros where they pass the signal's ends."""
-    signal = functional.pad(signal, (0, size)) if signal.shape[-1] < size else signal
-    inside = starts.clamp(0, signal.shape[-1] - size)
-    excerpts = signal.unfold(-1, size, 1).movedim(-2, 0).index_select(0, inside)
+def cut_at(signal: Tensor, starts: Tensor, size: int, parts: tuple[Tensor, int] | None = None) -> Tensor:
+    """(n_starts, ..., size) excerpts, with zeros where they pass the signal's ends.
+
+    With `parts`, each is from its own part of the signal: one that begins there, and is so long.
+    """
+    first, length = parts or (torch.zeros_like(starts), signal.shape[-1])
+    signal = functional.pad(signal, (0, size)) if length < size else signal
+    inside = starts.clamp(0, max(0, length - size))
+    excerpts = signal.unfold(-1, size, 1).movedim(-2, 0).index_select(0, inside + first)
     # Only the few that pass an end are mended, which saves a padded copy of the whole signal.
-    rows = (inside != starts).nonzero()[:, 0]
-    index = starts[rows, None] + indices(size, starts)
-    within = index.clamp(0, signal.shape[-1] - 1)
-    excerpts[rows] = (signal[..., within] * (within == index)).movedim(-2, 0)
+    if len(rows := ((inside != starts) | (length < size)).nonzero()[:, 0]):
+        index = starts[rows, None] + indices(size, starts)
+        within = index.clamp(0, max(0, length - 1))
+        excerpts[rows] = (signal[..., within + first[rows, None]] * (within == index)).movedim(-2, 0)
     return excerpts
 
 
@@ -131,11 +135,12 @@ def place_between(excerpts: Tensor, starts: Tensor, length: int) -> Tensor:
 def blur(values: Tensor, passes: int = 1, dim: int = -1) -> Tensor:
     """Smooth along an axis with the kernel ¼ ½ ¼, a few times, repeating the edges."""
     count = values.shape[dim]
-    for _ in range(passes if count > 1 else 0):
-        smooth = 2 * values
-        smooth.narrow(dim, 1, count - 1).add_(values.narrow(dim, 0, count - 1))
-        smooth.narrow(dim, 0, count - 1).add_(values.narrow(dim, 1, count - 1))
-        for edge in (0, count - 1):
-            smooth.narrow(dim, edge, 1).add_(values.narrow(dim, edge, 1))
-        values = smooth.mul_(0.25)
+    while passes and count > 1:
+        # Repeating an edge in every pass is the same as mirroring it once.
+        reach = min(passes, count)
+        first, last = (values.narrow(dim, start, reach).flip(dim) for start in (0, count - reach))
+        outer, *shifted = torch.cat([first, values, last], dim).unfold(dim, 2 * reach + 1, 1).unbind(-1)
+        values, passes = outer * 0.25**reach, passes - reach
+        for k, other in enumerate(shifted, 1):
+            values.add_(other, alpha=math.comb(2 * reach, k) / 4**reach)
     return values

@@ -1,6 +1,7 @@
 """A soft, learned prior on the interval between pulses, and each candidate's odds under it."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -8,6 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from sepkit.dsp.framing import blur
+from sepkit.dsp.lockstep import batched
+from sepkit.dsp.ragged import Ragged, each
 from sepkit.dsp.tensors import add_at, indices, ramp
 
 SHORTEST_S, LONGEST_S = 0.001, 30.0
@@ -23,6 +26,8 @@ OTHER_RATE = 0.25
 """The prior probability that a source does not keep its example's beat."""
 MOST_FOR_THE_BEAT = 4.5
 """Log odds, since some other sound may happen to keep the same beat."""
+APART_S = 2.0**16
+"""Longer than any block, so that times which are this much later for each recording are in order."""
 
 
 def _bins(intervals: Tensor) -> Tensor:
@@ -36,14 +41,15 @@ def _centres(like: Tensor) -> Tensor:
 def _widened(counts: Tensor) -> Tensor:
     """The histogram smoothed by a bell with a standard deviation of seven bins."""
     bell = ((ramp(65, counts) - 32).square() / -100).softmax(0)
-    return functional.pad(counts, (32, 32)).unfold(0, 65, 1) @ bell
+    return functional.pad(counts, (32, 32)).unfold(-1, 65, 1) @ bell
 
 
-def _earlier(times: Tensor, senders: Tensor) -> tuple[Tensor, Tensor]:
-    """For each time, the nearest earlier senders, (n, REACH), and the intervals since them (0 if none)."""
-    place = torch.searchsorted(times[senders], times)[:, None] - 1 - indices(REACH, times)
+def _earlier(times: Tensor, owner: Tensor, senders: Tensor) -> tuple[Tensor, Tensor]:
+    """For each time, its recording's nearest earlier senders, (n, REACH), and the intervals since them (0 if none)."""
+    order = times.add(owner, alpha=APART_S)
+    place = torch.searchsorted(order[senders], order)[:, None] - 1 - indices(REACH, times)
     index = senders[place.clamp(min=0)]
-    return index, (times[:, None] - times[index]) * (place >= 0)
+    return index, (times[:, None] - times[index]) * ((place >= 0) & (owner[index] == owner[:, None]))
 
 
 @dataclass(frozen=True)
@@ -62,41 +68,10 @@ class Rhythm:
     period: float = 0.0
     steadiness: float = 0.0
 
-    @classmethod
-    def of(cls, times: Tensor, duration: float) -> "Rhythm":
-        """Learn from sorted times in seconds, by expectation-maximisation over who follows whom."""
-        count = len(times)
-        strays = cls(stray_rate=max(LEAST_STRAY_RATE, count / duration))
-        if count < FEWEST_IN_RHYTHM:
-            return strays
-        index, intervals = _earlier(times, indices(count, times))
-        bins, real, centres = _bins(intervals), (intervals > SHORTEST_S) & (intervals < LONGEST_S), _centres(times)
-        # Chance pairs come at the pulses' local rate, which is far above their mean rate within a burst.
-        chance = 1 / intervals[1:, 0].median().clamp(min=SHORTEST_S) / 2
-        links = real / (1 + ramp(REACH, times)).square()
-        for _ in range(8):
-            counts = blur(add_at(torch.zeros_like(centres), bins.flatten(), links.flatten()), 4)
-            # A link gets no support from itself, so chance intervals die out.
-            links = (
-                real
-                * 0.7 ** ramp(REACH, times)
-                * (counts[bins] - links * 0.273).clamp(min=0)
-                / (count * BIN * centres[bins])
-            )
-            links = links / (links.sum(1, keepdim=True) + chance)
-            links = links / add_at(torch.zeros_like(times), index.flatten(), links.flatten())[index].clamp(min=1)
-        steadiness = float(links.sum()) / count
-        if steadiness < 0.4:
-            return strays
-        counts = add_at(torch.zeros_like(centres), bins.flatten(), links.flatten())
-        counts = 0.7 * blur(counts, 4) + 0.3 * _widened(counts)
-        period = float(centres[(counts / centres).argmax()])
-        for beats, share in ((2, 0.1), (3, 0.03)):
-            counts = counts + share * counts.roll(round(math.log(beats) / BIN)) * (centres > beats * SHORTEST_S)
-        stray_rate = max(
-            LEAST_STRAY_RATE, min(1 - steadiness, float((links.sum(1) < 0.3).sum()) / count) * count / duration / 2
-        )
-        return cls(counts / (count * BIN * centres), stray_rate, period, steadiness)
+    @staticmethod
+    @batched(lambda times, _: times.device)
+    def of(times: list[Tensor], durations: list[float]) -> "list[Rhythm]":
+        return rhythms(torch.cat(times), Ragged.of(times), durations)
 
     @classmethod
     def with_gaps(cls, gaps: Tensor) -> "Rhythm":
@@ -104,40 +79,87 @@ class Rhythm:
         times = gaps[:REACH].double().repeat(2 * FEWEST_IN_RHYTHM).cumsum(0)
         return cls.of(times, float(times[-1])) if len(gaps) else cls()
 
-    def log_odds(self, times: Tensor, support: Tensor) -> Tensor:
-        """Log odds that each candidate is a pulse.
 
-        Args:
-            times: Sorted, in seconds.
-            support: Log odds where one pulse per second is expected.
-        """
-        rate = torch.full_like(times, self.stray_rate)
-        if self.density is not None and len(times):
-            before = self._expected(self.density, times, support)
-            after = self._expected(self.density, -times.flip(0), support.flip(0)).flip(0)
-            rate = rate + before + after + 5 * (before * after).sqrt()
-        return support + rate.log().to(support)
+def rhythms(times: Tensor, rows: Ragged, durations: Sequence[float]) -> list[Rhythm]:
+    """Learn from each recording's sorted times in seconds, by expectation-maximisation over who follows whom."""
+    rates = [count / duration for count, duration in zip(rows.counts, durations, strict=True)]
+    strays = [Rhythm(stray_rate=max(LEAST_STRAY_RATE, rate)) for rate in rates]
+    if max(rows.counts) < FEWEST_IN_RHYTHM:
+        return strays
+    index, intervals = _earlier(times, rows.owner, indices(len(times), times))
+    bins, real, centres = _bins(intervals), (intervals > SHORTEST_S) & (intervals < LONGEST_S), _centres(times)
+    widths, cells = rows.sizes[:, None] * BIN * centres, bins + N_BINS * rows.owner[:, None]
+    # Chance pairs come at the pulses' local rate, which is far above their mean rate within a burst.
+    usual = rows.median(rows.steps(times, math.nan)).nan_to_num(1).clamp(min=SHORTEST_S)
+    chance, prior = 0.5 / usual[rows.owner, None], real * 0.7 ** ramp(REACH, times) / widths.flatten()[cells]
 
-    def _expected(self, density: Tensor, times: Tensor, support: Tensor) -> Tensor:
-        """The rate that earlier candidates predict at each time, by belief propagation along the chain.
+    def histogram(links: Tensor) -> Tensor:
+        return add_at(times.new_zeros(widths.numel()), cells.flatten(), links.flatten()).view_as(widths)
 
-        All candidates are updated at once, so belief travels one link in each sweep.
-        """
-        odds, rate = support.double().clamp(max=40).exp(), torch.zeros_like(times)
-        belief = torch.zeros_like(times)
-        for _ in range(SWEEPS):
-            before, belief = belief, 1 - 1 / (1 + odds * (self.stray_rate + rate))
-            senders = (belief > 0.003).nonzero()[:, 0]
-            if not len(senders) or (belief - before).abs().max() < 1e-3:
-                break
-            index, intervals = _earlier(times, senders)
-            offered = density[_bins(intervals)] * (intervals > SHORTEST_S)
-            # A pulse has one successor on each beat: rival claims to it weaken what it offers to each.
-            beat = 4 * index + (intervals / self.period).round().long().clamp(max=3)
-            claims = (offered * odds[:, None]).clamp(max=1e9)
-            rivals = add_at(times.new_zeros(4 * len(times)), beat.flatten(), claims.flatten())[beat] - claims
-            rate = (belief[index] * offered / (1 + rivals.clamp(min=0))).sum(1)
-        return rate
+    links = real / (1 + ramp(REACH, times)).square()
+    for _ in range(8):
+        # A link gets no support from itself, so chance intervals die out.
+        links = prior * (blur(histogram(links), 4).flatten()[cells] - links * 0.273).clamp(min=0)
+        links = links / (links.sum(1, keepdim=True) + chance)
+        links = links / add_at(torch.zeros_like(times), index.flatten(), links.flatten())[index].clamp(min=1)
+    counts, follows = histogram(links), links.sum(1)
+    counts = 0.7 * blur(counts, 4) + 0.3 * _widened(counts)
+    periods = centres[(counts / centres).argmax(1)]
+    for beats, share in ((2, 0.1), (3, 0.03)):
+        counts = counts + share * counts.roll(round(math.log(beats) / BIN), 1) * (centres > beats * SHORTEST_S)
+    measures = torch.stack([periods, rows.mean(follows), rows.mean((follows < 0.3).to(follows))], 1).tolist()
+    return [
+        Rhythm(density, max(LEAST_STRAY_RATE, min(1 - steadiness, loose) * rate / 2), period, steadiness)
+        if count >= FEWEST_IN_RHYTHM and steadiness >= 0.4
+        else stray
+        for density, (period, steadiness, loose), rate, count, stray in zip(
+            counts / widths, measures, rates, rows.counts, strays, strict=True
+        )
+    ]
+
+
+def rhythm_odds(known: Sequence[Rhythm], times: Tensor, rows: Ragged, support: Tensor) -> Tensor:
+    """Log odds that each candidate is a pulse.
+
+    Args:
+        known: Each recording's rhythm.
+        times: Sorted within each recording, in seconds.
+        rows: Whose they are.
+        support: Log odds where one pulse per second is expected.
+    """
+    rate = each([x.stray_rate for x in known], times)[rows.owner]
+    if any(x.density is not None for x in known) and len(times):
+        # Played backwards, the recordings are so many more.
+        both = Ragged(torch.cat([rows.owner, 2 * rows.count - 1 - rows.owner.flip(0)]), 2 * rows.count)
+        before, after = _expected(
+            [*known, *reversed(known)], torch.cat([times, -times.flip(0)]), both, torch.cat([support, support.flip(0)])
+        ).chunk(2)
+        rate = rate + before + after.flip(0) + 5 * (before * after.flip(0)).sqrt()
+    return support + rate.log().to(support)
+
+
+def _expected(known: Sequence[Rhythm], times: Tensor, rows: Ragged, support: Tensor) -> Tensor:
+    """The rate that earlier candidates predict at each time, by belief propagation along the chain.
+
+    All candidates are updated at once, so belief travels one link in each sweep. A recording stops when it has settled.
+    """
+    none = times.new_zeros(N_BINS)
+    density = torch.stack([none if x.density is None else x.density for x in known])
+    stray_rate, period = each([(x.stray_rate, x.period or 1) for x in known], times)[rows.owner].T
+    odds, rate, belief = support.double().clamp(max=40).exp(), torch.zeros_like(times), torch.zeros_like(times)
+    for _ in range(SWEEPS):
+        before, belief = belief, 1 - 1 / (1 + odds * (stray_rate + rate))
+        moving = (rows.max((belief - before).abs()) >= 1e-3)[rows.owner]
+        if not len(senders := ((belief > 0.003) & moving).nonzero()[:, 0]):
+            break
+        index, intervals = _earlier(times, rows.owner, senders)
+        offered = density[rows.owner[:, None], _bins(intervals)] * (intervals > SHORTEST_S)
+        # A pulse has one successor on each beat: rival claims to it weaken what it offers to each.
+        beat = 4 * index + (intervals / period[:, None]).round().long().clamp(0, 3)
+        claims = (offered * odds[:, None]).clamp(max=1e9)
+        rivals = add_at(times.new_zeros(4 * len(times)), beat.flatten(), claims.flatten())[beat] - claims
+        rate = (belief[index] * offered / (1 + rivals.clamp(min=0))).sum(1).where(moving, rate)
+    return rate
 
 
 def same_beat(times: Tensor, gaps: Tensor, precision: float) -> float:

@@ -7,24 +7,27 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from sepkit.dsp.events import burst_numbers
 from sepkit.dsp.tensors import add_at, indices, ramp
 from sepkit.pulses import background
 from sepkit.pulses.detect.fitting import Fitter
 from sepkit.pulses.detect.neighbours import (
     GainPrior,
     around,
+    burst_numbers,
     expected_times,
+    gain_odds,
+    gain_priors,
     neighbour_lags,
     pooled,
     student,
+    usual_gains,
     with_neighbours_kinds,
     without_reflections,
 )
 from sepkit.pulses.detect.scan import scan
 from sepkit.pulses.examples.reading import compare
 from sepkit.pulses.fits import Fits
-from sepkit.pulses.rhythm import Rhythm
+from sepkit.pulses.rhythm import Rhythm, rhythm_odds
 from sepkit.pulses.templates import Templates
 
 CLEAR = 50.0
@@ -92,10 +95,17 @@ class Detector:
         waves = self.templates.waves
         return compare(waves[:, waves.norm(dim=(0, 2)).argmax()], self.width)[0] < 0.4
 
+    @cached_property
+    def usual(self) -> Tensor:
+        return usual_gains([self.gains], len(self.templates.names), self.templates.waves)[0]
+
+    def gain_odds(self, gain: Tensor, variance: Tensor, kind: Tensor) -> Tensor:
+        return gain_odds(gain, variance, self.usual[kind], gain.new_tensor(self.gains.spread))
+
     def learned_from(self, pulses: Fits, length: int) -> "Detector":
         pulses = without_reflections(pulses, self.templates.rate)
         rate, usual = self.templates.rate, float(pulses.evidence.median()) if len(pulses) else CLEAR
-        gains, rhythm = GainPrior.of(pulses, len(self.templates.names)), Rhythm.of(pulses.time / rate, length / rate)
+        gains, rhythm = gain_priors(pulses, len(self.templates.names))[0], Rhythm.of(pulses.time / rate, length / rate)
         jitter = math.inf
         if rhythm.period:
             jitter = 0.25 + 1.5 * float((pulses.time - expected_times(pulses)).abs().nanmedian().nan_to_num(math.inf))
@@ -114,7 +124,7 @@ class Detector:
         """`Fitter.refit` under this source's priors; `expected` holds times that the rhythm predicts, or NaN."""
 
         def prior(rows: Tensor, kind: Tensor, fit: dict[str, Tensor]) -> Tensor:
-            odds = self.gains.log_odds(fit["gain"], fit["gain_variance"], kind)
+            odds = self.gain_odds(fit["gain"], fit["gain_variance"], kind)
             if expected is None:
                 return odds
             beats_off = ((fit["time"] - expected[rows, None]) / self.jitter).nan_to_num(0).to(odds)
@@ -129,7 +139,7 @@ class Detector:
         found = found[found.time < residual.shape[-1] - self.width - background.ORDER]
         # A peak that is both low and of the wrong gain cannot be accepted, whatever its fit shows.
         if missing is None:
-            found = found[found.evidence + 1.5 * self.gains.log_odds(found.gain, found.gain_variance, found.kind) > 3]
+            found = found[found.evidence + 1.5 * self.gain_odds(found.gain, found.gain_variance, found.kind) > 3]
         fitted = self.refit(residual, missing, found, search=False)
         # A high peak that fits badly is often a true pulse, taken for the wrong kind or a ring period off.
         doubtful = (found.evidence > 12) & (fitted.evidence < (found.evidence / 2).clamp(max=CLEAR))
@@ -138,7 +148,7 @@ class Detector:
     def on_the_beat(self, residual: Tensor, missing: Tensor | None, pulses: Fits) -> Fits:
         """Candidates wherever the rhythm calls for a pulse and there is none."""
         period = self.rhythm.period * self.templates.rate
-        if not period or self.gains.usual is None or not len(pulses):
+        if not period or not self.gains.usual or not len(pulses):
             return pulses[:0]
         gaps = pulses.time.diff(append=pulses.time[-1:] + math.inf)[:, None]
         beats, steps = (gaps / period).round(), ramp(MOST_SKIPPED, gaps) + 1
@@ -148,7 +158,7 @@ class Detector:
         times = pulses.time[:, None] + torch.cat([inner, after, -after.roll(1, 0)], 1)
         wanted = (times > 0) & (times < residual.shape[-1] - self.width)
         kind = pulses.kind[:, None].expand_as(times)[wanted]
-        guesses = Fits.at(times[wanted], kind, self.gains.usual[kind])
+        guesses = Fits.at(times[wanted], kind, self.usual[kind])
         return self.refit(residual, missing, guesses, expected=guesses.time)
 
     def left_over(self, pulses: Fits) -> Tensor:
@@ -161,19 +171,19 @@ class Detector:
 
     def accepted(self, pulses: Fits) -> Fits:
         """Those of the sorted candidates that are likelier than not to be pulses, with their confidence."""
-        gain_odds = self.gains.log_odds(pulses.gain, pulses.gain_variance, pulses.kind)
-        alone = strongest(pulses, pulses.evidence + gain_odds, self.width, self.unlike)
+        odds_ = self.gain_odds(pulses.gain, pulses.gain_variance, pulses.kind)
+        alone = strongest(pulses, pulses.evidence + odds_, self.width, self.unlike)
         alone &= ~self.left_over(pulses)
         pulses, evidence = pulses[alone], pulses.evidence[alone].clamp(min=1)
         # Under a loud background, little evidence is just what a true pulse would give.
         usual = torch.full_like(evidence, self.usual_evidence)
-        if self.gains.usual is not None:
-            usual = usual.minimum(self.gains.usual[pulses.kind].square() / pulses.gain_variance / 2).clamp(min=4)
+        if self.gains.usual:
+            usual = usual.minimum(self.usual[pulses.kind].square() / pulses.gain_variance / 2).clamp(min=4)
         as_pulse = -(evidence.clamp(min=4) * 1.6 * (1 + 4 * (evidence / usual).log().square())).log()
-        support = as_pulse - chance_rate(evidence) + gain_odds[alone] + math.log(self.sensitivity)
+        support = as_pulse - chance_rate(evidence) + odds_[alone] + math.log(self.sensitivity)
         if self.rhythm.period:  # a source that has moved keeps its beat, and a stray of the wrong size has none
-            support = support.where(gain_odds[alone] > WRONG_GAIN, support.clamp(max=math.log(self.sensitivity) + 0.5))
-        odds = self.rhythm.log_odds(pulses.time / self.templates.rate, support)
+            support = support.where(odds_[alone] > WRONG_GAIN, support.clamp(max=math.log(self.sensitivity) + 0.5))
+        odds = rhythm_odds([self.rhythm], pulses.time / self.templates.rate, pulses.rows, support)
         return replace(pulses, confidence=odds.sigmoid())[odds > 0]
 
     def refined(self, audio: Tensor, missing: Tensor | None, pulses: Fits, *, skip_settled: bool = False) -> Fits:
@@ -205,14 +215,14 @@ class Detector:
         faint = [self.candidates(residual, missing), self.on_the_beat(residual, missing, pulses)]
         pulses = self.accepted(Fits.joined([pulses, *faint]).in_order())
         pulses = self.accepted(self.refined(audio, missing, pulses, skip_settled=True))
-        pulses = self.in_credible_bursts(pulses, 3 if self.gains.usual is None else 1)  # no gain to tell them apart by
+        pulses = self.in_credible_bursts(pulses, 3 if not self.gains.usual else 1)  # no gain to tell them apart by
         n_kinds = len(self.templates.names)
         pulses = pooled(with_neighbours_kinds(self.refit_doubtful(audio, missing, pulses), n_kinds), n_kinds)
         return replace(pulses, confidence=pulses.confidence * pulses.margin.sigmoid())
 
     def fitted_at(self, audio: Tensor, missing: Tensor | None, listed: Fits) -> Fits:
         """Gains and exact times for pulses whose kinds are given, and their times to a millisecond."""
-        found = listed if self.gains.usual is None else replace(listed, gain=self.gains.usual[listed.kind])
+        found = listed if not self.gains.usual else replace(listed, gain=self.usual[listed.kind])
 
         def prior(rows: Tensor, kind: Tensor, fit: dict[str, Tensor]) -> Tensor:
             return torch.where(kind == listed.kind[rows, None], 0, -torch.inf)
@@ -229,7 +239,7 @@ class Detector:
         doubtful = (pulses.margin < 6) | (pulses.gain_variance > (0.04 * pulses.gain).square())
         if not doubtful.any():
             return pulses
-        gains = GainPrior.of(pulses, len(self.templates.names), least_spread=0.02)
+        gains = gain_priors(pulses, len(self.templates.names), least_spread=0.02)[0]
         closer = replace(self, gains=gains, fine=True).refit(
             self.templates.residual(audio, pulses), missing, pulses[doubtful], removed=True, search=False
         )
@@ -237,7 +247,7 @@ class Detector:
 
     def in_credible_bursts(self, pulses: Fits, caution: float = 1.0) -> Fits:
         """Drop the short, weak runs that a voice at the source's own pitch can produce."""
-        burst = burst_numbers(pulses.time / self.templates.rate, self.rhythm.period)
+        burst = burst_numbers(pulses, self.templates.rate, [self.rhythm.period])
         worth = (
             pulses.evidence.clamp(max=2 * CLEAR)
             - min(0.4 * self.usual_evidence, 0.6 * CLEAR)

@@ -7,12 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sepkit.dsp.events import burst_numbers
-from sepkit.dsp.tensors import add_at, indices, tiny
-from sepkit.pulses.detect.neighbours import student
+from sepkit.dsp.tensors import indices, tiny
+from sepkit.pulses.detect.neighbours import burst_sums, student
 from sepkit.pulses.detect.scan import peaks, summit
 from sepkit.pulses.fits import Fits
-from sepkit.pulses.rhythm import Rhythm
+from sepkit.pulses.rhythm import Rhythm, rhythm_odds
 from sepkit.pulses.spectrogram import BEFORE, Spectrogram, hop_at, score_of
 
 STRONG_CELLS = 24
@@ -143,15 +142,14 @@ class PatternDetector:
         fraction, top = summit(*(score[(place + step).clamp(0, len(score) - 1)] for step in (-1, 0, 1)))
         pulses = Fits.at((place + fraction.double()) * heard.hop, kind[place], self.gains(heard, place, kind[place]))
         support = self.scores.support(top) + self.gain_odds(pulses) + math.log(self.sensitivity)
-        odds = self.rhythm.log_odds(pulses.time / heard.rate, support)
+        odds = rhythm_odds([self.rhythm], pulses.time / heard.rate, pulses.rows, support)
         # Kinds peak at slightly different frames.
         nearby = functional.max_pool1d(scores[None], 5, 1, 2)[0][:, place]
         sure = (nearby * (KIND_ODDS / self.scores.usual)).softmax(0)[pulses.kind, indices(len(place), place)]
         pulses, kept = replace(pulses, evidence=top, confidence=odds.sigmoid() * sure), odds > 0
         # A burst's own pulses vouch for each other, so together they must outweigh the cost of starting one.
-        burst = burst_numbers(pulses.time[kept] / heard.rate, self.rhythm.period)
         worth = (support + math.log(max(1.0, 1 / (self.rhythm.period or 1))) * bool(self.rhythm.period))[kept]
-        credible = add_at(torch.zeros_like(worth), burst, worth)[burst] > -math.log(self.rhythm.stray_rate)
+        credible = burst_sums(worth, pulses[kept], heard.rate, [self.rhythm.period]) > -math.log(self.rhythm.stray_rate)
         kept = kept.masked_scatter(kept, credible)
         return pulses[kept], pulses[~kept]
 

@@ -34,7 +34,7 @@ def correlate(signal: Tensor, waves: Tensor) -> Tensor:
 
 
 def peaks(values: Tensor, radius: int = 1) -> Tensor:
-    """Where a 1-D series is the largest within `radius` places."""
+    """Where a series, or each of (n, length) series, is the largest within `radius` places."""
     return values == functional.max_pool1d(values[None], 2 * radius + 1, 1, radius)[0]
 
 

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from sepkit.dsp.framing import blur
 from sepkit.dsp.tensors import indices, unit
-from sepkit.pulses.detect.neighbours import GainPrior
+from sepkit.pulses.detect.neighbours import gain_priors
 from sepkit.pulses.detect.patterns import PatternDetector, Scores, extent, moved, near, onset_frames, strongest
 from sepkit.pulses.detect.scan import peaks
 from sepkit.pulses.fits import Fits
@@ -105,20 +105,17 @@ def _settled(
     pulses, others, own = found[found.evidence >= top[count - 1]], found[found.evidence < top[count - 1]], top[:count]
     shown = detector.rhythm
     for _ in range(3):
-        gains, rhythm = GainPrior.of(pulses, len(scores), 0.25), Rhythm.of(pulses.time / heard.rate, seconds)
+        (gains,), rhythm = gain_priors(pulses, len(scores), 0.25), Rhythm.of(pulses.time / heard.rate, seconds)
+        usual = scores.new_tensor(gains.usual) if gains.usual else None
         if len(pulses) < FEWEST_IN_RHYTHM:
             rhythm = replace(shown, stray_rate=rhythm.stray_rate)
         wander, best = min(gains.spread, 0.45), others[others.evidence.topk(min(15, len(others))).indices]
-        like = (
-            len(best)
-            if gains.usual is None
-            else int(((best.gain / gains.usual[best.kind]).log().abs() < 2.5 * wander).sum())
-        )
+        like = len(best) if usual is None else int(((best.gain / usual[best.kind]).log().abs() < 2.5 * wander).sum())
         detector = replace(
             detector,
             scores=Scores.of(own, others.evidence, seconds),
             rhythm=rhythm,
-            level=gains.usual,
+            level=usual,
             wander=wander,
             as_loud=(like + 1) / (len(best) + 1),
         )

@@ -8,12 +8,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from sepkit.dsp.events import burst_numbers
 from sepkit.dsp.framing import place_at
 from sepkit.dsp.tensors import add_at, indices
 from sepkit.pulses.clipping import bridged, clipped
 from sepkit.pulses.detect.matched import strongest
-from sepkit.pulses.detect.neighbours import without_reflections
+from sepkit.pulses.detect.neighbours import burst_numbers, without_reflections
 from sepkit.pulses.fits import Fits
 from sepkit.pulses.remove.alignment import aligned
 from sepkit.pulses.remove.responses import LONGEST_ECHO_S, SLIGHT, Shared, left_over, shared_sounds
@@ -137,7 +136,7 @@ def _shared(part: Part, audio: Tensor, pulses: Fits, *, leading: bool, revise: b
         pulses = on_every_beat((by_colour if rough else by_direct_sound)(part.dry, audio, pulses), part.period * rate)
     pulses, burst = (
         replace(pulses, gain=pulses.gain / pulses.gain.median()),
-        burst_numbers(pulses.time / rate, part.period),
+        burst_numbers(pulses, rate, [part.period]),
     )
     astray = rough and leading and dry is not None
     shared = shared_sounds(

@@ -2,10 +2,11 @@ import pytest
 import torch
 from scipy import signal
 
+from sepkit.dsp.ragged import Ragged
 from sepkit.pulses.detect.fitting import Fitter
-from sepkit.pulses.detect.neighbours import GainPrior
+from sepkit.pulses.detect.neighbours import gain_odds, gain_priors
 from sepkit.pulses.fits import Fits
-from sepkit.pulses.rhythm import Rhythm
+from sepkit.pulses.rhythm import Rhythm, rhythm_odds
 from sepkit.pulses.templates import Templates
 from tests.helpers import RATE, ring
 
@@ -18,16 +19,18 @@ def test_a_rhythm_favours_candidates_on_the_beat_and_chance_times_have_none():
         and not Rhythm.of(torch.rand(40).double().sort().values * 13, 13).period
     )
     times = torch.cat([beats[:20], beats[19, None] + 0.12, beats[20:]])
-    odds = rhythm.log_odds(times, torch.full((41,), 9.0).index_fill(0, torch.tensor([10, 20]), -1.0))
+    odds = rhythm_odds(
+        [rhythm], times, Ragged.of([times]), torch.full((41,), 9.0).index_fill(0, torch.tensor([10, 20]), -1.0)
+    )
     assert odds[20] < -2 and odds[10] > 2
 
 
 def test_the_gain_prior_learns_each_kinds_level_and_doubts_a_tenth_of_it():
     kind = torch.arange(200) % 2
     gain = torch.tensor([1.0, 5.0])[kind] * (0.2 * torch.randn(200)).exp()
-    prior = GainPrior.of(Fits.at(torch.arange(200), kind, gain), 2)
+    (prior,) = gain_priors(Fits.at(torch.arange(200), kind, gain), 2)
     assert [*prior.usual, prior.spread] == pytest.approx([1, 5, 0.2], rel=0.2)
-    usual, faint = prior.log_odds(torch.tensor([5.0, 0.5]), torch.zeros(2), torch.tensor([1, 1]))
+    usual, faint = gain_odds(torch.tensor([5.0, 0.5]), torch.zeros(2), *torch.tensor([prior.usual[1], prior.spread]))
     assert usual > 0 > faint + 4
 
 
