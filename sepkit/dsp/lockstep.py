@@ -52,6 +52,17 @@ def batched(key: Callable[..., Hashable]) -> Callable[[Callable[..., list[Value]
     return decorate
 
 
+def shared(function: Callable[..., Value]) -> Callable[..., Value]:
+    """Let items that pass the very same objects, such as one example, share one call and its result."""
+
+    @batched(lambda *arguments: tuple(map(id, arguments)))
+    @wraps(function)
+    def once(*lists: list[Any], **options: Hashable) -> list[Value]:
+        return [function(*(values[0] for values in lists), **options)] * len(lists[0])
+
+    return once
+
+
 def in_lockstep(function: Callable[[Item], Value], items: Iterable[Item]) -> list[Value]:
     """`map`, with the items' `batched` calls joined. It may be nested.
 

@@ -18,6 +18,12 @@ from sepkit.pipeline.abreast import two_abreast
 SAME_PULSE_S = 0.001
 MOST_SAMPLES = 2**22
 """In a block, over all channels. It bounds the memory at high rates and channel counts."""
+BATCH_SAMPLES = {"cpu": 2**22, "cuda": 2**26}
+
+
+def batch_samples(device: torch.device) -> int:
+    """The most samples, over all channels and recordings, to separate in lockstep."""
+    return BATCH_SAMPLES.get(device.type, MOST_SAMPLES)
 
 
 @dataclass(frozen=True)
