@@ -1,5 +1,6 @@
 """Separate and train on arrays in memory."""
 
+import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from torch import Tensor
 from sepkit.dictionaries.library import Library, Training, utterances_of
 from sepkit.dictionaries.source_model import SourceModel
 from sepkit.dsp.events import Events
-from sepkit.dsp.lockstep import in_lockstep
+from sepkit.dsp.lockstep import in_lockstep, shared
 from sepkit.dsp.pulse_table import PulseTable
 from sepkit.dsp.recording import Example, Recording
 from sepkit.dsp.tensors import real_tensor
@@ -22,7 +23,7 @@ from sepkit.errors import require, require_seed
 from sepkit.methods import Separator
 from sepkit.pipeline import request
 from sepkit.pipeline.machine import choose_device
-from sepkit.pipeline.streaming import Totals, stream
+from sepkit.pipeline.streaming import Totals, batch_samples, stream
 from sepkit.solvers.arguments import without_autocast
 
 Audio = np.ndarray | Tensor
@@ -132,9 +133,7 @@ def separate(
         [1.0, 1.0, 1.0]
     """
     recording = _recording(audio, sample_rate, "audio", _device(device, audio))
-    models = {name: _model(model) for name, model in _named(dictionaries, "source").items()}
-    known = [known] if _with_rate(known) else known
-    examples = tuple(x for name, own in _named(known, "known").items() for x in _examples(name, own, recording.rate))
+    models, examples = _models(dictionaries), _known(known, rate=recording.rate)
     given = request.checked(
         examples=examples,
         known_span=known_span,
@@ -167,7 +166,8 @@ def separate(
 def separate_many(audios: Iterable[Audio], sample_rate: int, **options: Any) -> list[Result]:
     """`separate` for each of several recordings, of any lengths, with the same options.
 
-    Each result is the one that its recording gets alone. On a CPU, two are worked on at once.
+    The recordings share their tensor operations, a few minutes of audio at a time on a CPU and about an hour on a GPU.
+    Each result is the one that its recording gets alone, but for rounding.
 
     Examples:
         >>> import numpy as np, sepkit
@@ -176,7 +176,15 @@ def separate_many(audios: Iterable[Audio], sample_rate: int, **options: Any) -> 
         >>> [len(result.events) for result in sepkit.separate_many(clips, 8000, known=click)]
         [3, 5]
     """
-    return in_lockstep(partial(separate, sample_rate=sample_rate, **options), audios)
+    batches, filled = list[list[Audio]](), math.inf
+    for audio in audios:
+        share = math.prod(np.shape(audio)) / batch_samples(_device(options.get("device"), audio))
+        if (filled := filled + share) > 1:
+            batches.append([])
+            filled = share
+        batches[-1].append(audio)
+    work = partial(separate, sample_rate=sample_rate, **options)
+    return [result for batch in batches for result in in_lockstep(work, batch)]
 
 
 def _like(stem: Tensor, audio: Audio) -> Audio:
@@ -187,6 +195,17 @@ def _like(stem: Tensor, audio: Audio) -> Audio:
 
 def _with_rate(example: Any) -> bool:
     return isinstance(example, tuple) and len(example) == 2 and np.ndim(example[1]) == 0 < np.ndim(example[0])
+
+
+@shared
+def _known(known: Any, *, rate: int) -> tuple[Example, ...]:
+    named = _named([known] if _with_rate(known) else known, "known")
+    return tuple(x for name, own in named.items() for x in _examples(name, own, rate))
+
+
+@shared
+def _models(dictionaries: Any) -> dict[str, SourceModel]:
+    return {name: _model(model) for name, model in _named(dictionaries, "source").items()}
 
 
 def _examples(name: str, example: Any, rate: int) -> list[Example]:

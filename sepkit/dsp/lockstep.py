@@ -8,7 +8,8 @@ the program go first, which brings all back into step after a branch or a loop, 
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
-from functools import partial, wraps
+from contextlib import nullcontext
+from functools import cached_property, partial, wraps
 from types import FrameType
 from typing import Any, NamedTuple, TypeVar
 
@@ -61,6 +62,14 @@ def shared(function: Callable[..., Value]) -> Callable[..., Value]:
         return [function(*(values[0] for values in lists), **options)] * len(lists[0])
 
     return once
+
+
+class lazy(cached_property[Value]):
+    """A `cached_property` that may make `batched` calls. Python 3.11's would pause with a lock held."""
+
+    def __init__(self, function: Callable[[Any], Value]) -> None:
+        super().__init__(function)
+        self.lock = nullcontext()
 
 
 def in_lockstep(function: Callable[[Item], Value], items: Iterable[Item]) -> list[Value]:

@@ -1,6 +1,6 @@
 """Several recordings in one tensor: lists of values end to end, and signals side by side."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -112,6 +112,11 @@ def unstacked(signals: Tensor, lengths: Sequence[int]) -> list[Tensor]:
 def length_class(length: int) -> int:
     """A part of a `batched` key that keeps padding to under three quarters of a stack."""
     return length.bit_length() // 2
+
+
+def signal_key(signal: Tensor, *_: object) -> Hashable:
+    """The `batched` key of signals that can be stacked."""
+    return signal.device, signal.shape[:-1], length_class(signal.shape[-1])
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sepkit.dsp.lockstep import shared
 from sepkit.dsp.recording import Example, Recording
 from sepkit.dsp.tensors import real_tensor
 from sepkit.errors import require, require_seed
@@ -97,13 +98,18 @@ def check_takes_events(method: Separator) -> None:
     require(getattr(method, "takes_events", False), "events needs method=pulse: no other method takes a list of pulses")
 
 
+@shared
+def _examples_on(examples: tuple[Example, ...], *, device: torch.device) -> tuple[Example, ...]:
+    return tuple(replace(example, audio=example.audio.to(device)) for example in examples)
+
+
 def fit(method: Separator, given: Given, whole: Recording, start: int = 0, stop: int | None = None) -> Fitted:
     """Fit on a recording, or on a range of its samples. Spans are cut from anywhere in it."""
     rate, recording = whole.rate, whole.part(start, whole.length if stop is None else stop)
     require(recording.length > 0, "the input holds no samples")
     check_layout("the input", rate, recording.n_channels)
     device = recording.read(0, 1).device
-    examples = [replace(example, audio=example.audio.to(device)) for example in given.examples]
+    examples = list(_examples_on(given.examples, device=device))
     for name, (first, last) in given.spans.items():
         inside = last <= whole.seconds + 0.05 and first < whole.seconds
         require(inside, f"known_span ends at {last} s, but the input lasts {whole.seconds:.2f} s")

@@ -4,10 +4,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from sepkit.dsp.events import Events
+from sepkit.dsp.events import ROW, Events
+from sepkit.dsp.lockstep import batched, lazy
+from sepkit.dsp.ragged import stacked
 from sepkit.dsp.tensors import tiny
 from sepkit.pulses.detect.matched import Detector
 from sepkit.pulses.detect.patterns import PatternDetector
@@ -38,7 +41,7 @@ class WaveformPart:
     variation: bool = True
     presence: float = 1.0
 
-    @property
+    @lazy
     def templates(self) -> Templates:
         """The templates on the recording's own channels."""
         return replace(self.detector.templates, waves=self.restoration @ self.detector.templates.waves)
@@ -107,7 +110,7 @@ class Source:
     def period(self) -> float:
         return max((part.period for part in self.parts), default=0.0)
 
-    @property
+    @lazy
     def templates(self) -> Templates | None:
         """All kinds, as heard on the recording's channels; numbered where one name has several."""
         if not self.parts:
@@ -126,28 +129,37 @@ class Source:
         first = 0
         for part in self.parts:
             count = len(part.templates.names)
-            own = pulses[(pulses.kind >= first) & (pulses.kind < first + count)]
-            yield part, replace(own, kind=own.kind - first, rival=own.rival - first), first
+            own = pulses[(pulses.kind >= first) & (pulses.kind < first + count)] if self.parts[1:] else pulses
+            yield part, replace(own, kind=own.kind - first, rival=own.rival - first) if first else own, first
             first += count
 
     def events(self, pulses: Fits) -> Events:
         """Gains are relative to the example, on the loudest channel; without one, they are peak amplitudes."""
         if not (templates := self.templates):
-            return Events.of(pulses.time, pulses.kind, pulses.gain, pulses.confidence, (), 0.0)
-        scale = templates.waves.abs().amax((1, 2))
+            return Events(np.zeros(0, ROW), ())
+        rows, (scale, sizes) = _rows(pulses), _peaks_and_norms(templates.waves)
         if self.given:
-            names = [name for part in self.parts for name in part.templates.names]
-            source = torch.tensor([self.given.names.index(name) for name in names], device=scale.device)
-            scale = templates.waves.norm(dim=-1).amax(1) / (self.given.waves.norm(dim=(1, 2))[source] + tiny(scale))
-        gain = pulses.gain * scale[pulses.kind]
-        presence = gain.new_tensor([part.presence for part in self.parts for _ in part.templates.names])
-        return Events.of(
-            pulses.time.clamp(min=0) / self.rate,
-            pulses.kind,
-            gain,
-            pulses.confidence * presence[pulses.kind],
-            templates.names,
-            self.period,
-            pulses.energy,
-            pulses.error,
-        )
+            source = [self.given.names.index(name) for part in self.parts for name in part.templates.names]
+            scale = sizes / _peaks_and_norms(self.given.waves)[1, source].clip(min=tiny(pulses.gain))
+        rows["time_s"] = rows["time_s"].clip(min=0) / self.rate
+        rows["gain"] *= scale[rows["kind"]]
+        rows["confidence"] *= np.array([x.presence for x in self.parts for _ in x.templates.names])[rows["kind"]]
+        return Events(rows, templates.names, self.period).numbered()
+
+
+@batched(lambda waves: (waves.device, waves.shape[:2]))
+def _peaks_and_norms(waves: list[Tensor]) -> list[np.ndarray]:
+    """(2, n_kinds), on the loudest channel."""
+    every = stacked(waves)
+    return list(torch.stack([every.abs().amax((2, 3)), every.norm(dim=3).amax(2)], 1).cpu().numpy())
+
+
+@batched(lambda pulses: pulses.time.device)
+def _rows(found: list[Fits]) -> list[np.ndarray]:
+    """On the host, with times still in samples."""
+    pulses, names = Fits.packed(found), ("kind", "gain", "confidence", "energy", "error")
+    rows = np.zeros(len(pulses), ROW)
+    columns = torch.stack([pulses.time, *(getattr(pulses, name) for name in names)]).cpu().numpy()
+    for name, values in zip(("time_s", *names), columns, strict=True):
+        rows[name] = values
+    return np.split(rows, np.cumsum([len(x) for x in found[:-1]], dtype=int))

@@ -1,13 +1,17 @@
 """Pulse shapes, and the signal that they make at given times."""
 
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sepkit.dsp.framing import delay, fade, fast_size, place_at
+from sepkit.dsp.framing import delay, fade, fast_size
+from sepkit.dsp.lockstep import batched, lazy
+from sepkit.dsp.ragged import Signals, each, length_class, stacked
 from sepkit.dsp.tensors import chunk_rows, indices, tiny
 from sepkit.pulses.fits import Fits
 
@@ -35,21 +39,22 @@ class Templates:
     def length(self) -> int:
         return self.waves.shape[-1]
 
-    @cached_property
-    def _energy_so_far(self) -> Tensor:
-        energy = self.waves.double().square().sum(1).cumsum(-1)
-        return (energy / energy[:, -1:].clamp(min=tiny(energy))).amin(0).cpu()
+    @property
+    def key(self) -> tuple[Hashable, ...]:
+        """What the templates in one `Bank` have in common."""
+        return self.waves.device, self.rate, self.waves.shape[:2], fast_size(self.length + 2)
+
+    @lazy
+    def _energy_so_far(self) -> np.ndarray:
+        return _energies_so_far(self.waves)
 
     def reach(self, share: float) -> int:
         """Samples after the onset within which every kind has spent this share of its energy."""
-        return max(1, int((self._energy_so_far < share).sum()) + 1 - self.lead)
-
-    def sizes(self, pulses: Fits) -> Tensor:
-        """The norm of each pulse's sound."""
-        return pulses.gain * self.waves.norm(dim=(1, 2))[pulses.kind]
+        return max(1, int(self._energy_so_far.searchsorted(share)) + 1 - self.lead)
 
     def sized(self, length: int) -> "Templates":
-        return replace(self, waves=functional.pad(self.waves, (0, length - self.length)))
+        more = length - self.length
+        return replace(self, waves=functional.pad(self.waves, (0, more))) if more else self
 
     def head(self, seconds: float) -> "Templates":
         """Faded out by this long after the onset."""
@@ -62,22 +67,68 @@ class Templates:
 
     def render(self, pulses: Fits, length: int) -> Tensor:
         """(n_channels, length) sound of the pulses."""
-        if not len(pulses):
-            return self.waves.new_zeros(self.waves.shape[1], length)
-        size = fast_size(self.length + 2)
-        spectra, starts, parts = torch.fft.rfft(self.waves, size), pulses.time.floor(), []
-        for rows in indices(len(pulses), starts).split(chunk_rows(spectra[0].numel(), spectra)):
-            moved = delay((pulses.time - starts)[rows].to(pulses.gain), size) * pulses.gain[rows, None]
-            parts.append(torch.fft.irfft(spectra[pulses.kind[rows]] * moved[:, None], size)[..., : self.length + 1])
-        return place_at(torch.cat(parts), starts.long() - self.lead, length)
+        return _rendered(self, pulses, length)
 
     def residual(self, audio: Tensor, pulses: Fits) -> Tensor:
+        return _residuals(self, audio, pulses)
+
+
+@dataclass(frozen=True)
+class Bank:
+    """The templates of several recordings, which have one `key`."""
+
+    own: Sequence[Templates]
+
+    @cached_property
+    def waves(self) -> Tensor:
+        """(n_recordings, n_kinds, n_channels, longest)."""
+        return stacked([x.waves for x in self.own])
+
+    def sizes(self, pulses: Fits) -> Tensor:
+        """The norm of each pulse's sound."""
+        return pulses.gain * self.waves.norm(dim=(2, 3))[pulses.owner, pulses.kind]
+
+    def render(self, pulses: Fits, like: Signals) -> Signals:
+        """The sound of the pulses, in signals of these lengths."""
+        longest, size = self.waves.shape[-1] + 1, fast_size(self.waves.shape[-1] + 2)
+        spectra, starts = torch.fft.rfft(self.waves, size), pulses.time.floor()
+        sounds = self.waves.new_empty(len(pulses), spectra.shape[2], longest)
+        within = indices(longest, starts) <= each([x.length for x in self.own], pulses.kind)[:, None, None]
+        step = chunk_rows(spectra[0, 0].numel(), spectra)
+        for rows in (slice(first, first + step) for first in range(0, len(pulses), step)):
+            moved = delay((pulses.time - starts)[rows].to(pulses.gain), size) * pulses.gain[rows, None]
+            waves = torch.fft.irfft(spectra[owner := pulses.owner[rows], pulses.kind[rows]] * moved[:, None], size)
+            sounds[rows] = waves[..., :longest] * within[owner]
+        return like.placed(sounds, pulses.owner, starts.long() - self.own[0].lead)
+
+    def residual(self, audio: Signals, pulses: Fits) -> Signals:
         """The audio less the pulses, and less the offset that their own mean leaves in it."""
-        left = self.render(pulses, audio.shape[-1]).neg_().add_(audio)
-        return left.sub_(left.mean(-1, keepdim=True))
+        left = replace(audio, samples=audio.samples - self.render(pulses, audio).samples)
+        return left.like(left.samples.sub_(left.mean()))
+
+
+@batched(lambda waves: (waves.device, waves.shape[:2]))
+def _energies_so_far(waves: list[Tensor]) -> list[np.ndarray]:
+    """The least share of its energy that any kind has spent by each sample."""
+    energy = stacked(waves).cpu().double().square().sum(2).cumsum(-1)
+    shares = (energy / energy[..., -1:].clamp(min=tiny(energy))).amin(1).numpy()
+    return [own[: x.shape[-1]] for own, x in zip(shares, waves, strict=True)]
+
+
+@batched(lambda templates, _, length: (templates.key, length_class(length)))
+def _rendered(templates: list[Templates], pulses: list[Fits], lengths: list[int]) -> list[Tensor]:
+    silence = Signals(templates[0].waves.new_zeros(1).expand(len(lengths), max(lengths)), tuple(lengths))
+    return Bank(templates).render(Fits.packed(pulses), silence).apart()
+
+
+@batched(lambda templates, audio, _: (templates.key, length_class(audio.shape[-1])))
+def _residuals(templates: list[Templates], audio: list[Tensor], pulses: list[Fits]) -> list[Tensor]:
+    return Bank(templates).residual(Signals.of(audio), Fits.packed(pulses)).apart()
 
 
 def together(parts: list[Templates]) -> Templates:
+    if len(parts) == 1:
+        return parts[0]
     length = max(part.length for part in parts)
     waves = torch.cat([part.sized(length).waves for part in parts])
     return Templates(waves, tuple(name for part in parts for name in part.names), parts[0].rate)

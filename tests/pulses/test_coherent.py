@@ -9,11 +9,12 @@ from scipy import signal
 import sepkit
 from sepkit import scenes
 from sepkit.cli import demo
+from sepkit.dsp.ragged import Signals
 from sepkit.dsp.recording import Example
 from sepkit.methods import Pulse
 from sepkit.pulses.detect.scan import scan
 from sepkit.pulses.examples.reading import read
-from sepkit.pulses.templates import together
+from sepkit.pulses.templates import Bank, together
 from tests.helpers import RATE, mistakes, ring, scene_at, share_labelled_right, snr, stun, voice
 
 
@@ -175,8 +176,8 @@ def test_denoising_moves_hiss_to_the_residual():
 def test_scanning_in_pieces_proposes_what_one_scan_does(monkeypatch):
     scene = stun(seconds=6, noise=0.01)
     templates = together([read(Example(name, x, RATE)).templates for name, x in scene.examples.items()])
-    whole = scan(scene.mixture[None], templates, spacing=18, least_z=4)
+    whole = scan(Signals.of([scene.mixture[None]]), Bank([templates]), spacing=18, least_z=4)
     monkeypatch.setattr("sepkit.pulses.detect.scan.chunk_rows", lambda *_: 64)
-    pieces = scan(scene.mixture[None], templates, spacing=18, least_z=4)
+    pieces = scan(Signals.of([scene.mixture[None]]), Bank([templates]), spacing=18, least_z=4)
     assert len(whole) >= len(scene.kinds)
     torch.testing.assert_close(pieces.time, whole.time, atol=1e-2, rtol=0)

@@ -1,20 +1,21 @@
 """Fit each pulse in its own short segment, against a background model learned with the pulse taken out."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from sepkit.dsp.framing import cut_at, delay, fast_size
+from sepkit.dsp.framing import delay, fast_size
+from sepkit.dsp.ragged import Signals, each
 from sepkit.dsp.tensors import chunk_rows, indices, power, ramp, tiny
 from sepkit.pulses import background
 from sepkit.pulses.detect.neighbours import OPTIMISM
 from sepkit.pulses.detect.scan import summit
 from sepkit.pulses.fits import Fits
-from sepkit.pulses.templates import Templates
+from sepkit.pulses.templates import Bank, Templates
 
 STEADY_SHARE = 0.15
 """The part of the excitation's variance that is taken as steady, whatever its local level."""
@@ -29,6 +30,31 @@ SETTLED = 0.05
 """Nats; a fit whose step gains less takes no further one."""
 
 
+class Layout(NamedTuple):
+    """The background model's order; and the samples in its window, in a segment, and in a cell of its variance."""
+
+    order: int
+    window: int
+    size: int
+    cell: int
+
+    @classmethod
+    def of(cls, templates: Templates, fine: bool = False) -> "Layout":
+        """A `fine` model is long enough to resolve a voice's harmonics.
+
+        It tells kinds apart better, but costs more and can hide a fit that starts far off.
+        """
+        order = max(background.ORDER, min(256, round(FINE_ORDER_S * templates.rate) * fine))
+        window = background.frame_size(templates.rate, max(2 * templates.reach(0.95), 4.5 * order * fine))
+        size = fast_size(max(window, cls(order, window, 0, 0).shift(templates) + templates.length + order // 2))
+        cells = (n for n in range(4, 129) if size % n == 0 == window % n)
+        return cls(order, window, size, min(cells, key=lambda n: abs(n - max(8, background.CELL_S * templates.rate))))
+
+    def shift(self, templates: Templates) -> int:
+        """Where a template starts in its segment, so that its energy lies under the window's middle."""
+        return max(self.order, self.window // 2 - templates.reach(0.6) - templates.lead)
+
+
 @dataclass(frozen=True)
 class Segments:
     """The audio around some pulses. In every tensor the first axis is the pulse, the second a hypothesis.
@@ -36,96 +62,95 @@ class Segments:
     Attributes:
         audio: (n, 1, n_channels, size), with all other pulses already subtracted.
         gaps: Their clipped samples, or None.
+        owner: (n, 1) their recordings.
         origin: (n, 1) the onset time, in the signal, of a template that starts at the segment's start.
     """
 
     audio: Tensor
     gaps: background.Gaps | None
+    owner: Tensor
     origin: Tensor
 
     def __getitem__(self, rows: Tensor) -> "Segments":
-        return Segments(self.audio.index_select(0, rows), self.gaps and self.gaps[rows], self.origin[rows])
+        gaps = self.gaps and self.gaps[rows]
+        return Segments(self.audio.index_select(0, rows), gaps, self.owner[rows], self.origin[rows])
 
 
 @dataclass(frozen=True)
 class Fitter:
-    """The per-pulse computations for one set of templates.
+    """The per-pulse computations for recordings whose templates have one `Layout`."""
 
-    Attributes:
-        fine: Use a background model long enough to resolve a voice's harmonics. It tells kinds apart
-            better, but costs more and can hide a fit that starts far off.
-    """
-
-    templates: Templates
+    bank: Bank
     fine: bool = False
 
     @cached_property
-    def order(self) -> int:
-        return max(background.ORDER, min(256, round(FINE_ORDER_S * self.templates.rate) * self.fine))
+    def layout(self) -> Layout:
+        return Layout.of(self.bank.own[0], self.fine)
+
+    @property
+    def size(self) -> int:
+        return self.layout.size
 
     @cached_property
     def window(self) -> Tensor:
-        size = background.frame_size(
-            self.templates.rate, max(2 * self.templates.reach(0.95), 4.5 * self.order * self.fine)
-        )
-        return background.hann(size, self.templates.waves)
+        return background.hann(self.layout.window, self.bank.waves)
 
     @cached_property
-    def shift(self) -> int:
-        """Where a template starts in its segment, so that its energy lies under the window's middle."""
-        return max(self.order, len(self.window) // 2 - self.templates.reach(0.6) - self.templates.lead)
+    def shifts(self) -> list[int]:
+        return [self.layout.shift(x) for x in self.bank.own]
 
     @cached_property
-    def size(self) -> int:
-        return fast_size(max(len(self.window), self.shift + self.templates.length + self.order // 2))
-
-    @cached_property
-    def cell(self) -> int:
-        wanted = max(8, background.CELL_S * self.templates.rate)
-        return min(
-            (n for n in range(4, 129) if self.size % n == 0 == len(self.window) % n), key=lambda n: abs(n - wanted)
-        )
+    def shift(self) -> Tensor:
+        return torch.tensor(self.shifts, device=self.window.device)
 
     @cached_property
     def spectra(self) -> Tensor:
-        return torch.fft.rfft(self.templates.waves, self.size)
+        """(n_recordings, n_kinds, n_channels, n_bins)."""
+        return torch.fft.rfft(self.bank.waves, self.size)
 
     @cached_property
     def emphasis(self) -> Tensor:
         """How much each cell of the window counts in a likelihood."""
-        shape = self.window.square().view(-1, self.cell).mean(-1)
-        return shape / shape.max() * (self.cell / 2)
+        shape = self.window.square().view(-1, self.layout.cell).mean(-1)
+        return shape / shape.max() * (self.layout.cell / 2)
 
     def batches(
-        self, residual: Tensor, missing: Tensor | None, pulses: Fits, removed: bool
+        self, residual: Signals, missing: Signals | None, pulses: Fits, removed: bool
     ) -> Iterator[tuple[Tensor, Segments]]:
         """Indices of pulses with their segments; pulses that were `removed` are put back into their own."""
-        starts = pulses.time.round().long() - self.templates.lead - self.shift
-        origin = (starts + self.templates.lead).double()[:, None]
-        # What lies just past the signal's ends is unknown too, or the ends would look like clicks.
-        unknown = torch.zeros_like(residual[:1], dtype=torch.bool) if missing is None else missing
-        gaps = cut_at(
-            functional.pad(unknown, (background.ORDER,) * 2, value=True), starts + background.ORDER, self.size
-        )[:, None]
-        counts = gaps.flatten(1).count_nonzero(-1)
-        order = counts.argsort(stable=True)
-        for group, broken in ((order[counts[order] == 0], False), (order[counts[order] > 0], True)):
-            step = chunk_rows(self.size * len(residual) * (2 if broken else 1), residual)
-            for rows in group.split(step):
-                if len(rows):
-                    whole = cut_at(residual, starts[rows], self.size)[:, None]
-                    if removed:
-                        own = self.unit(pulses.kind[rows, None], (pulses.time[rows, None] - origin[rows]).to(whole))
-                        whole.addcmul_(self.wave(own), pulses.gain[rows, None, None, None])
-                    yield rows, Segments(whole, background.Gaps.of(gaps[rows]) if broken else None, origin[rows])
+        origin = (pulses.time.round() - self.shift[pulses.owner])[:, None]
+        starts, ends = origin[:, 0].long() - self.bank.own[0].lead, residual.ends[pulses.owner]
+        broken = (starts < 0) | (starts + self.size > ends)
+        if missing is not None:
+            broken |= missing.cut(pulses.owner, starts, self.size).any(-1)[:, 0]
+        step = chunk_rows(self.size * residual.samples.shape[1], origin)
+        for rows in (~broken).nonzero()[:, 0].split(step):
+            yield from self._segments(residual, pulses, rows, origin, None, removed)
+        if len(group := broken.nonzero()[:, 0]):
+            # What lies just past the signal's ends is unknown too, or the ends would look like clicks.
+            place = starts[group, None] + indices(self.size, starts)
+            outside = (-place).maximum(place + 1 - ends[group, None])
+            gaps = ((outside > 0) & (outside <= background.ORDER))[:, None]
+            if missing is not None:
+                gaps |= missing.cut(pulses.owner[group], starts[group], self.size)
+            for own in gaps.sum((1, 2)).argsort(stable=True).split(step // 2):
+                yield from self._segments(residual, pulses, group[own], origin, gaps[own, None], removed)
 
-    def unit(self, kind: Tensor, offset: Tensor) -> Tensor:
+    def _segments(
+        self, residual: Signals, pulses: Fits, rows: Tensor, origin: Tensor, gaps: Tensor | None, removed: bool
+    ) -> Iterator[tuple[Tensor, Segments]]:
+        if len(rows):
+            owner, origin = pulses.owner[rows, None], origin[rows]
+            whole = residual.cut(owner[:, 0], origin[:, 0].long() - self.bank.own[0].lead, self.size)[:, None]
+            if removed:
+                own = self.unit(owner, pulses.kind[rows, None], (pulses.time[rows, None] - origin).to(whole))
+                whole.addcmul_(self.wave(own), pulses.gain[rows, None, None, None])
+            yield rows, Segments(whole, None if gaps is None else background.Gaps.of(gaps), owner, origin)
+
+    def unit(self, owner: Tensor, kind: Tensor, offset: Tensor) -> Tensor:
         """Spectra of templates at gain 1, starting `offset` samples into their segments."""
-        return (
-            self.spectra.index_select(0, kind.flatten())
-            .unflatten(0, kind.shape)
-            .mul_(delay(offset, self.size)[..., None, :])
-        )
+        own = self.spectra.flatten(0, 1).index_select(0, kind.add(owner, alpha=self.spectra.shape[1]).flatten())
+        return own.unflatten(0, kind.shape).mul_(delay(offset, self.size)[..., None, :])
 
     def wave(self, spectra: Tensor) -> Tensor:
         return torch.fft.irfft(spectra, self.size)
@@ -134,22 +159,22 @@ class Fitter:
         """Take audio as background: its predictor, that filter's response, and the audio's spectrum."""
         if gaps is not None:
             audio = gaps.interpolate(audio, self.window)
-        taps = background.fit(audio, self.window, self.order)
+        taps = background.fit(audio, self.window, self.layout.order)
         return taps, torch.fft.rfft(taps, self.size), torch.fft.rfft(audio)
 
     def judge(self, audio: Tensor, gaps: background.Gaps | None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Take audio as background: its log-likelihood, whitening response, whitened form and variance."""
         taps, response, spectrum = self.model(audio, gaps)
         white = self.wave(spectrum.mul_(response))
-        white[..., : self.order] = 0
-        variance = background.local_variance(white, self.cell).add_(STEADY_SHARE)
+        white[..., : self.layout.order] = 0
+        variance = background.local_variance(white, self.layout.cell).add_(STEADY_SHARE)
         surprise = variance[..., : len(self.emphasis)].log() - 2 * taps[..., :1].log()
         return -(surprise @ self.emphasis).sum(-1), response, white, variance
 
     def polish(self, segments: Segments, kind: Tensor, offset: Tensor, gain: Tensor) -> dict[str, Tensor]:
         """Refit the background, then take a Gauss-Newton step in gain and time. `progress` is what that gains."""
-        slope = ramp(self.size // 2 + 1, gain) * (-2j * torch.pi / self.size)
-        unit = self.unit(kind, offset)
+        slope, cell = ramp(self.size // 2 + 1, gain) * (-2j * torch.pi / self.size), self.layout.cell
+        unit = self.unit(segments.owner, kind, offset)
         rest = torch.addcmul(segments.audio, self.wave(unit), gain[..., None, None], value=-1)
         score, response, white, variance = self.judge(rest, segments.gaps)
         changes = unit.mul_(response)[..., None, :] * torch.stack([torch.ones_like(slope), slope])
@@ -158,7 +183,7 @@ class Fitter:
             index = segments.gaps.index[..., None, :].expand_as(fill)
             filled = fill.new_zeros(*fill.shape[:-1], self.size).scatter_add_(-1, index, fill)
             changes += torch.fft.rfft(filled) * response[..., None, :]
-        scale = variance.rsqrt_()[..., None].expand(*variance.shape, self.cell).flatten(-2)
+        scale = variance.rsqrt_()[..., None].expand(*variance.shape, cell).flatten(-2)
         rows = self.wave(changes).mul_(scale[..., None, :])
         own, cross, _, steep = (rows @ rows.mT).sum(2).flatten(-2).unbind(-1)
         on_gain, on_time = rows.mul_(white.mul_(scale)[..., None, :]).sum((2, 4)).unbind(-1)
@@ -173,7 +198,7 @@ class Fitter:
         return {
             "evidence": score + progress,
             "progress": progress,
-            "offset": offset + (move / gain).nan_to_num_(0).clamp(-limit, limit).clamp(-self.cell, self.cell),
+            "offset": offset + (move / gain).nan_to_num_(0).clamp(-limit, limit).clamp(-cell, cell),
             "gain": gain,
             "gain_variance": 1 / own,
             "time_variance": 1 / (steep * gain.square()).clamp(min=1e-6),
@@ -200,31 +225,33 @@ class Fitter:
         del fit["progress"]
         return fit
 
-    def rivals(self, segments: Segments, pulses: Fits, radius: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def rivals(self, segments: Segments, pulses: Fits, radii: list[int]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Each pulse's present fit and the best few near it, such as those a ring period away.
 
         Returns:
             Their kinds, offsets and gains, and the nats by which each trails the present fit.
         """
         offset = (pulses.time[:, None] - segments.origin).to(pulses.gain)
-        own = self.unit(pulses.kind[:, None], offset) * pulses.gain[:, None, None, None]
+        own = self.unit(segments.owner, pulses.kind[:, None], offset) * pulses.gain[:, None, None, None]
         _, response, rest = self.model(segments.audio - self.wave(own), segments.gaps)
         precision = power(response)
         whole = rest.add_(own).mul_(precision)
+        spectra = self.spectra if len(self.spectra) == 1 else self.spectra[pulses.owner]
         # Whitening stresses the highs, whose peaks can fall between samples, so search at twice the rate.
-        match = 2 * torch.fft.irfft((whole * self.spectra.conj().resolve_conj()).sum(2), 2 * self.size)
-        match = match[..., 2 * (self.shift - radius) - 1 : 2 * (self.shift + radius) + 2]
-        norm = (precision * power(self.spectra)).sum((2, 3))[..., None] * (2 / self.size) + tiny(match)
+        match = torch.fft.irfft((whole * spectra.conj().resolve_conj()).sum(2), 2 * self.size)
+        steps, shift = indices(4 * max(radii) + 3, match) - 2 * max(radii) - 1, self.shift[segments.owner]
+        n_kinds, near = spectra.shape[1], steps[1:-1].abs() <= 2 * each(radii, steps)[segments.owner, None]
+        match = 2 * match.gather(-1, (2 * shift[..., None] + steps).clamp(0, 2 * self.size - 1).expand(-1, n_kinds, -1))
+        norm = (precision * power(spectra)).sum((2, 3))[..., None] * (2 / self.size) + tiny(match)
         left, middle, right = match[..., :-2], match[..., 1:-1], match[..., 2:]
         fraction, top = summit(left, middle, right)
-        height = torch.where((middle >= left) & (middle >= right), top, -torch.inf)
-        n_kinds = len(self.spectra)
+        height = torch.where((middle >= left) & (middle >= right) & near, top, -torch.inf)
         height, place = height.topk(max(1, min(3, (MOST_HYPOTHESES - 1) // n_kinds)))
-        place = torch.where(height.isfinite(), place, place[..., :1])
+        place = torch.where(height.isfinite(), place, place[..., :1].where(height[..., :1].isfinite(), 2 * max(radii)))
         kind = indices(n_kinds, place)[:, None].expand_as(place).flatten(1)
         top = top.gather(-1, place)
         gain, worth = (top / norm).flatten(1), (top.clamp(min=0).square() / norm / 2).flatten(1)
-        moved = ((place + fraction.gather(-1, place)) / 2 + (self.shift - radius)).flatten(1)
+        moved = ((place - 2 * max(radii) + fraction.gather(-1, place)) / 2).flatten(1) + shift
         same = (kind == pulses.kind[:, None]) & ((moved - offset).abs() < 0.5)
         lead = (worth * same).amax(1, keepdim=True)
         lag = (1 - MISMATCH) * lead - worth
@@ -236,36 +263,37 @@ class Fitter:
 
     def refit(
         self,
-        residual: Tensor,
-        missing: Tensor | None,
+        residual: Signals,
+        missing: Signals | None,
         pulses: Fits,
         *,
         removed: bool,
         prior: Callable[[Tensor, Tensor, dict[str, Tensor]], Tensor],
-        radius: int = 0,
+        radii: Sequence[int] = (),
     ) -> Fits:
         """Refine the pulses and weigh the evidence for each, given all the others.
 
         Args:
-            residual: (n_channels, length) the signal less the pulses found so far.
-            missing: Its clipped samples, if any.
+            residual: The signals less the pulses found so far.
+            missing: Their clipped samples, if any.
             pulses: Where to start.
             removed: Whether these pulses are among those subtracted.
             prior: Log odds of hypotheses, given their pulses' indices, their kinds and their fits.
-            radius: Above zero, also try other kinds, and other times within this many samples.
+            radii: If given, also try other kinds, and other times within so many samples in each recording.
         """
-        result = pulses[indices(len(pulses), residual)]
+        result = pulses[indices(len(pulses), pulses.time)]
         for rows, segments in self.batches(residual, missing, pulses, removed):
             own = pulses[rows]
             kind, gain = own.kind[:, None], own.gain[:, None]
             offset = (own.time[:, None] - segments.origin).to(gain)
             lag = torch.zeros_like(gain)
-            if self.fine and len(self.spectra) > 1:
+            if self.fine and self.spectra.shape[1] > 1:
                 kind, gain = torch.stack([own.kind, own.rival], 1), torch.stack([own.gain, own.rival_gain], 1)
                 offset = (torch.stack([own.time, own.rival_time], 1) - segments.origin).to(gain)
                 lag = torch.zeros_like(gain)
-            elif radius:
-                kind, offset, gain, lag = self.rivals(segments, own, min(radius, self.shift - 2))
+            elif radii:
+                within = [min(radius, shift - 2) for radius, shift in zip(radii, self.shifts, strict=True)]
+                kind, offset, gain, lag = self.rivals(segments, own, within)
             fit = self.polished(segments, kind, offset, gain, lag)
             score = fit["evidence"] + prior(rows, kind, fit)
             fit["evidence"] -= self.judge(segments.audio, segments.gaps)[0]

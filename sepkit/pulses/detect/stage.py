@@ -17,6 +17,8 @@ SAME_PULSE_S = 0.02
 
 def detect_pulses(source: Source, audio: Tensor) -> Fits:
     """The pulses in (n_channels, length) audio, with kinds that index `source.templates`."""
+    if len(source.parts) == 1:
+        return detect_part(source.parts[0], audio)
     found, owners, first = [Fits.none(audio)], [indices(0, audio)], 0
     for number, part in enumerate(source.parts):
         own = detect_part(part, audio)
@@ -26,7 +28,7 @@ def detect_pulses(source: Source, audio: Tensor) -> Fits:
     pulses = Fits.joined(found)
     order = pulses.time.argsort(stable=True)
     pulses, owner = pulses[order], torch.cat(owners)[order]
-    if len(source.parts) < 2 or not len(pulses):
+    if not len(pulses):
         return pulses
     # Two sounds that are looked for apart may both claim one pulse. Their patterns' scores decide.
     others = around(owner, -1)

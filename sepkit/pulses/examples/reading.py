@@ -7,10 +7,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from sepkit.dsp.framing import Frames, blur, cut_at, cut_between, fade, fast_size
+from sepkit.dsp.lockstep import shared
 from sepkit.dsp.recording import Example
 from sepkit.dsp.resampling import resample
 from sepkit.dsp.tensors import indices, power, tiny, unit
-from sepkit.pulses.detect.scan import peaks, summit
+from sepkit.pulses.detect.scan import compare, peaks
 from sepkit.pulses.fits import Fits
 from sepkit.pulses.learn.adaptation import random_signs, significant_part
 from sepkit.pulses.rhythm import Rhythm
@@ -41,10 +42,15 @@ class ExamplePulses:
 
     def at(self, rate: int, device: torch.device) -> "ExamplePulses":
         """The same at another sample rate, on a device."""
-        old, pulses = self.templates, self.pulses
-        templates = Templates(resample(old.waves.to(device), old.rate, rate), old.names, rate)
-        moved = Fits.at(pulses.time.to(device) * (rate / old.rate), pulses.kind.to(device), pulses.gain.to(device))
-        return ExamplePulses(templates, resample(self.audio.to(device), old.rate, rate), moved)
+        return _moved(self, rate=rate, device=device)
+
+
+@shared
+def _moved(reading: ExamplePulses, *, rate: int, device: torch.device) -> ExamplePulses:
+    old, pulses = reading.templates, reading.pulses
+    templates = Templates(resample(old.waves.to(device), old.rate, rate), old.names, rate)
+    moved = Fits.at(pulses.time.to(device) * (rate / old.rate), pulses.kind.to(device), pulses.gain.to(device))
+    return ExamplePulses(templates, resample(reading.audio.to(device), old.rate, rate), moved)
 
 
 def envelope(audio: Tensor, cell: int) -> Tensor:
@@ -72,25 +78,12 @@ def period_of(levels: Tensor, shortest: int) -> int:
     return int(good.int().argmax()) if height.max() > 0.25 else 0
 
 
-def onset(wave: Tensor) -> int:
-    """The first sample that is audible beside the peak, and above whatever comes before the pulse."""
-    size, top = wave.abs(), int(wave.abs().argmax())
-    floor = 4 * float(size[: top // 2].square().mean().sqrt()) if top > 16 else 0.0
-    return int((size >= min(max(0.05 * float(size[top]), floor), 0.5 * float(size[top]))).int().argmax())
-
-
-def compare(snippets: Tensor, most_lag: int) -> tuple[Tensor, Tensor]:
-    """(n, n) best correlation of each snippet (row) with each other (column), and the row's delay."""
-    size = fast_size(snippets.shape[-1] + most_lag + 2)
-    spectra, best, lags = torch.fft.rfft(unit(snippets), size), [], []
-    for rows in spectra.split(max(1, 2**21 // (len(spectra) * size))):
-        cross = torch.fft.irfft(rows[:, None] * spectra.conj(), size)
-        cross = torch.cat([cross[..., -most_lag - 1 :], cross[..., : most_lag + 2]], -1)
-        place = cross[..., 1:-1].argmax(-1, keepdim=True)
-        fraction, top = summit(*(cross.gather(-1, place + step) for step in range(3)))
-        best.append(top[..., 0].clamp(max=1))
-        lags.append((place + fraction - most_lag)[..., 0])
-    return torch.cat(best), torch.cat(lags)
+def onset(waves: Tensor) -> Tensor:
+    """The first sample of each wave that is audible beside the peak, and above whatever comes before the pulse."""
+    peak, top = waves.abs().max(-1, keepdim=True)
+    early = (waves.square() * (indices(waves.shape[-1], waves) < top // 2)).sum(-1, keepdim=True)
+    floor = torch.where(top > 16, 4 * (early / (top // 2)).sqrt(), 0)
+    return (waves.abs() >= floor.clamp(0.05 * peak, 0.5 * peak)).int().argmax(-1)
 
 
 def medoids(similarity: Tensor) -> Tensor:
@@ -107,6 +100,7 @@ def medoids(similarity: Tensor) -> Tensor:
     return chosen
 
 
+@shared
 def read(example: Example) -> ExamplePulses:
     """The pulses of an example, at its own rate."""
     name, audio, rate = example.name, example.audio, example.rate
@@ -133,7 +127,7 @@ def _read(name: str, audio: Tensor, rate: int) -> ExamplePulses:
 
 
 def _single(name: str, audio: Tensor, rate: int) -> ExamplePulses:
-    blank, start = Templates(audio[None, None], (name,), rate), onset(audio)
+    blank, start = Templates(audio[None, None], (name,), rate), int(onset(audio))
     wave = cut_at(
         audio,
         torch.tensor([start - blank.lead], device=audio.device),
@@ -191,7 +185,7 @@ def _stretch(name: str, audio: Tensor, rate: int, marks: Tensor, period: int) ->
         sure = significant_part(mean, errors / 2, Frames.lasting(max(0.004, cycle / rate / 12), rate))
         waves.append(functional.pad(sure if sure.norm() > 0.3 * mean.norm() else mean, (lead - margin, 0)))
     # Each kind's onset is then put exactly `lead` samples in.
-    late = torch.tensor([onset(wave) - lead for wave in waves], device=audio.device)
+    late = onset(torch.stack(waves)) - lead
     moved = [cut_at(wave[None], shift[None], len(wave) + lead)[0] for wave, shift in zip(waves, late, strict=True)]
     templates = Templates(torch.stack(moved), (name,) * len(waves), rate).trimmed()
     return ExamplePulses(templates, audio, Fits.at(time + late[kind], kind, gain).in_order())

@@ -5,6 +5,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from sepkit.dsp.lockstep import batched, in_lockstep
+from sepkit.dsp.ragged import Signals, signal_key
 from sepkit.pulses.clipping import clipped
 from sepkit.pulses.detect.matched import CLEAR
 from sepkit.pulses.learn import adaptation, discovery, waveforms
@@ -15,35 +17,48 @@ from sepkit.pulses.templates import Templates
 MOST_CHANNELS_TRIED = 4
 
 
-def normalised(audio: Tensor) -> tuple[Tensor, float]:
+@batched(signal_key)
+def normalised(audio: list[Tensor]) -> list[tuple[Tensor, float]]:
     """Audio without its offset and with a peak of 1, and the peak that it had."""
-    audio = audio - audio.mean(-1, keepdim=True)
-    level = max(float(audio.abs().max()), 1e-30)
-    return audio / level, level
+    signals = Signals.of(audio).centred()
+    levels = signals.samples.abs().amax((1, 2), keepdim=True).clamp(min=1e-30)
+    return list(zip(signals.like(signals.samples.div_(levels)).apart(), levels.flatten().tolist(), strict=True))
 
 
-def live_channels(audio: Tensor) -> tuple[list[int], Tensor]:
+@batched(signal_key)
+def live_channels(audio: list[Tensor]) -> list[tuple[list[int], Tensor]]:
     """The few loudest channels, no more than are independent; and the rotation that decorrelates them all."""
-    values, vectors = torch.linalg.eigh(audio.double() @ audio.double().T)
-    rotation = vectors.T[values > 1e-7 * values[-1]].flip(0)
-    rotation = (rotation * rotation.gather(1, rotation.abs().argmax(1, keepdim=True)).sign()).to(audio)
-    return audio.norm(dim=-1).topk(min(len(rotation), MOST_CHANNELS_TRIED)).indices.tolist(), rotation
+    samples = Signals.of(audio).samples.double()
+    values, vectors = torch.linalg.eigh(gram := samples @ samples.mT)
+    rotations, live = vectors.mT.flip(1), (values > 1e-7 * values[:, -1:]).flip(1)
+    rotations = (rotations * rotations.gather(2, rotations.abs().argmax(2, keepdim=True)).sign()).to(audio[0])
+    ranks, loudest = live.sum(1).tolist(), gram.diagonal(0, 1, 2).argsort(descending=True, stable=True).tolist()
+    return [
+        (channels[: min(len(rotation), MOST_CHANNELS_TRIED)], rotation)
+        for channels, rotation in zip(loudest, rotations[live].split(ranks), strict=True)
+    ]
 
 
 def initial_detections(
     audio: Tensor, rate: int, given: Templates | None, sensitivity: float
 ) -> list[tuple[Detection, int]]:
     """First looks for the templates, or any click that recurs, in (n_channels, length) audio; with their channels."""
-    missing, (audio, _), looks = clipped(audio), normalised(audio), []
-    for channel in live_channels(audio)[0]:
-        one = audio[channel, None]
-        for templates in [given] if given else discovery.seeds(one[0], rate):
-            look = waveforms.recognise(templates, one, missing, sensitivity)
-            if given and look.detector.usual_evidence < 2 * CLEAR:
-                dull = waveforms.recognise(waveforms.muffled(templates), one, missing, sensitivity)
-                look = dull if dull.worth > 1.5 * look.worth else look
-            looks.append((look, channel))
-    return looks
+    missing, (audio, _) = clipped(audio), normalised(audio)
+
+    def recognised(templates: Templates, one: Tensor) -> Detection:
+        look = waveforms.recognise(templates, one, missing, sensitivity)
+        if given and look.detector.usual_evidence < 2 * CLEAR:
+            dull = waveforms.recognise(waveforms.muffled(templates), one, missing, sensitivity)
+            look = dull if dull.worth > 1.5 * look.worth else look
+        return look
+
+    def looks_at(channel: int) -> list[tuple[Detection, int]]:
+        one = audio[channel : channel + 1]
+        return in_lockstep(
+            lambda x: (recognised(x, one), channel), [given] if given else discovery.seeds(one, rate=rate)
+        )
+
+    return [look for looks in in_lockstep(looks_at, live_channels(audio)[0]) for look in looks]
 
 
 def learn_waveforms(audio: Tensor, look: Detection, channel: int, *, cluster: bool) -> WaveformPart:

@@ -1,18 +1,23 @@
 """Learn a source from a bounded sample of the recording: is it there, and what does it sound like here?"""
 
+import math
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from sepkit.dsp.framing import fast_size
-from sepkit.dsp.tensors import add_at, power, ramp
-from sepkit.pulses.detect.matched import CLEAR, Detector, strongest
+from sepkit.dsp.lockstep import batched, lazy, shared
+from sepkit.dsp.ragged import stacked
+from sepkit.dsp.tensors import power, ramp
+from sepkit.pulses.detect.acceptance import CLEAR, Acceptance, strongest
+from sepkit.pulses.detect.matched import Detector, Matching, search_key
 from sepkit.pulses.detect.neighbours import around, neighbour_lags
-from sepkit.pulses.examples.reading import MOST_KINDS, compare
+from sepkit.pulses.detect.scan import compare
+from sepkit.pulses.examples.reading import MOST_KINDS
 from sepkit.pulses.fits import Fits
 from sepkit.pulses.learn import adaptation
-from sepkit.pulses.templates import LONGEST_S, Templates
+from sepkit.pulses.templates import LONGEST_S, Bank, Templates
 
 FAINT = 14.0
 ROOM_S = 0.012
@@ -29,35 +34,48 @@ class Detection:
     detector: Detector
     pulses: Fits
 
+    @lazy
+    def by_kind(self) -> tuple[list[float], list[float]]:
+        """How many pulses each kind has, and their evidence beyond `FAINT`."""
+        return _by_kind(self.pulses, n_kinds=len(self.detector.templates.names))
+
     @property
     def worth(self) -> float:
-        return float((self.pulses.evidence - FAINT).clamp(min=0).sum())
+        return sum(self.by_kind[1])
 
     def with_templates(self, templates: Templates) -> "Detection":
         return Detection(replace(self.detector, templates=templates), self.pulses)
 
 
-def without_echoes(pulses: Fits, templates: Templates) -> Fits:
+@batched(lambda pulses: pulses.time.device)
+def _by_kind(found: list[Fits], *, n_kinds: int) -> list[tuple[list[float], list[float]]]:
+    pulses = Fits.packed(found)
+    values = torch.ones_like(pulses.evidence), (pulses.evidence - FAINT).clamp(min=0)
+    return list(zip(*(pulses.rows.by_kind(x, pulses.kind, n_kinds).tolist() for x in values), strict=True))
+
+
+def without_echoes(pulses: Fits, bank: Bank) -> Fits:
     """Drop pulses that closely follow a louder one; adapting the templates will take them in."""
-    size, since = templates.sizes(pulses), -neighbour_lags(pulses)
-    earlier = around(size, 0.0) * ((since > 0) & (since < ECHO_S * templates.rate))
+    size, since = bank.sizes(pulses), -neighbour_lags(pulses)
+    earlier = around(size, 0.0) * ((since > 0) & (since < ECHO_S * bank.own[0].rate))
     return pulses[size >= 0.7 * earlier.amax(1)]
 
 
-def initial_detection(detector: Detector, audio: Tensor, missing: Tensor | None) -> Detection:
+@batched(search_key)
+def initial_detection(detectors: list[Detector], audio: list[Tensor], missing: list[Tensor | None]) -> list[Detection]:
     """Find pulses with nothing known of their gains or rhythm."""
-    found = detector.candidates(audio, missing)
-    found = found[strongest(found, found.evidence, detector.width)]
-    found = found[found.evidence > FAINT - 2]
-    if len(found):
-        found = without_echoes(found, detector.templates)
-        # The best matches are the likeliest to be the source, and set the bar for the rest.
-        bar = 0.2 * found.evidence.topk(min(len(found), 4)).values.mean()
-        detector = detector.learned_from(found[found.evidence > bar.clamp(max=CLEAR)], audio.shape[-1])
-        found = detector.in_credible_bursts(detector.accepted(found))
-    return Detection(detector.learned_from(found, audio.shape[-1]), found)
+    matching = Matching.of(detectors, audio, missing)
+    found, lengths = matching.candidates(matching.audio), matching.audio.lengths
+    alone = strongest(found, found.evidence, matching.width[found.owner, None])
+    found = without_echoes(found[alone & (found.evidence > FAINT - 2)], matching.bank)
+    # The best matches are the likeliest to be the source, and set the bar for the rest.
+    bar = 0.2 * found.rows.mean(found.evidence.where(found.rows.rank(found.evidence) < 4, torch.nan))
+    first = Acceptance(matching.learned_from(found[found.evidence > bar.clamp(max=CLEAR)[found.owner]], lengths))
+    found = first.in_credible_bursts(first.accepted(found, matching.fitter.size))
+    return list(map(Detection, first.learned_from(found, lengths), found.apart()))
 
 
+@shared
 def muffled(templates: Templates) -> Templates:
     """Without the faint highs, which mislead where the recording never had them (a telephone, a codec)."""
     size = fast_size(2 * templates.length)
@@ -70,17 +88,30 @@ def muffled(templates: Templates) -> Templates:
 
 def recognise(templates: Templates, audio: Tensor, missing: Tensor | None, sensitivity: float) -> Detection:
     """Look for one-channel templates in (1, length) audio, each kind in whichever polarity fits."""
-    n_kinds = len(templates.names)
     both = Templates(torch.cat([templates.waves, -templates.waves]), 2 * templates.names, templates.rate)
-    found = Detector(both).candidates(audio, missing)
-    found = found[found.evidence.topk(min(len(found), 64)).indices]
-    found = Detector(both).refit(audio, missing, found)
-    worth = add_at(audio.new_zeros(2 * n_kinds), found.kind, (found.evidence - FAINT).clamp(min=0)).view(2, n_kinds)
-    lead = worth[0] - worth[1]
+    if -1 in (signs := _polarities(Detector(both), audio, missing)):
+        templates = replace(templates, waves=templates.waves * templates.waves.new_tensor(signs)[:, None, None])
+    return initial_detection(Detector(templates, sensitivity=sensitivity), audio, missing)
+
+
+@batched(search_key)
+def _polarities(detectors: list[Detector], audio: list[Tensor], missing: list[Tensor | None]) -> list[list[int]]:
+    """For detectors that have each kind twice, the second time inverted."""
+    matching = Matching.of(detectors, audio, missing)
+    found = matching.candidates(matching.audio)
+    found = matching.refit(found[found.rows.rank(found.evidence) < 64])
+    worth = found.rows.by_kind((found.evidence - FAINT).clamp(min=0), found.kind, matching.n_kinds)
+    lead = torch.sub(*worth.chunk(2, 1))
     # A kind that is seldom heard keeps the polarity of the others.
-    sign = torch.where(torch.where(lead.abs() > 0.1 * worth.sum(), lead, lead.sum()) < 0, -1, 1)
-    signed = replace(templates, waves=templates.waves * sign[:, None, None])
-    return initial_detection(Detector(signed, sensitivity=sensitivity), audio, missing)
+    lead = lead.where(lead.abs() > 0.1 * worth.sum(1, keepdim=True), lead.sum(1, keepdim=True))
+    return torch.where(lead < 0, -1, 1).tolist()
+
+
+@batched(lambda old, _: old.key[:3])
+def _change(old: list[Templates], new: list[Templates], *, norm: float) -> list[float]:
+    """The size of the difference over that of the old."""
+    before, after = stacked([x.waves for x in (*old, *new)]).flatten(1).chunk(2)
+    return ((after - before).norm(norm, 1) / before.norm(norm, 1)).tolist()
 
 
 def settle(detection: Detection, audio: Tensor, missing: Tensor | None, rounds: int = ROUNDS) -> Detection:
@@ -92,11 +123,9 @@ def settle(detection: Detection, audio: Tensor, missing: Tensor | None, rounds: 
         longest = max(old.length, round(min(LONGEST_S, detector.rhythm.period or LONGEST_S) * rate) + old.lead)
         length = min(longest, old.lead + max(2 * old.reach(0.99), old.reach(0.999) + round(ROOM_S * rate)))
         new = adaptation.adapted(old, audio, missing, pulses, length)
-        common = max(old.length, new.length)
-        change = (new.sized(common).waves - old.sized(common).waves).norm() / old.waves.norm()
         detector = replace(detector, templates=new)
         pulses = detector.refined(audio, missing, pulses)
-        if change < 0.01:
+        if _change(old, new, norm=2) < 0.01:
             break
     return Detection(detector.learned_from(pulses, audio.shape[-1]), pulses)
 
@@ -105,22 +134,22 @@ def with_more_kinds(detection: Detection, audio: Tensor, missing: Tensor | None)
     """Split kinds for as long as that explains the pulses clearly better."""
     kind = 0
     while kind < len(detection.detector.templates.names) < MOST_KINDS:
-        if (detection.pulses.kind == kind).sum() >= 12:
+        if detection.by_kind[0][kind] >= 12:
             templates, pulses = adaptation.split(detection.detector.templates, audio, missing, detection.pulses, kind)
             trial = settle(Detection(Detector(templates, rhythm=detection.detector.rhythm), pulses), audio, missing, 4)
-            counts = trial.pulses.kind.bincount(minlength=len(templates.names))
-            gained = (trial.worth - detection.worth) / max(1, int(counts[kind] + counts[-1]))
-            waves = trial.detector.templates.waves
-            distinct = compare(waves[:, waves[kind].norm(dim=1).argmax()], templates.lead)[0][-1, :-1].max() < 0.985
-            if (
-                distinct
-                and gained > max(6, 0.06 * detection.detector.usual_evidence)
-                and min(counts[kind], counts[-1]) >= 3
-            ):
+            counts = trial.by_kind[0][kind], trial.by_kind[0][-1]
+            gained = (trial.worth - detection.worth) / max(1, sum(counts))
+            clearly = gained > max(6, 0.06 * detection.detector.usual_evidence) and min(counts) >= 3
+            if clearly and _last_is_distinct(trial.detector.templates):
                 detection = Detection(replace(trial.detector, sensitivity=detection.detector.sensitivity), trial.pulses)
                 continue
         kind += 1
     return detection
+
+
+def _last_is_distinct(templates: Templates) -> bool:
+    waves = templates.waves[:, templates.waves[-1].norm(dim=1).argmax()]
+    return bool(compare(waves, templates.lead)[0][-1, :-1].max() < 0.985)
 
 
 def learn(detection: Detection, audio: Tensor, missing: Tensor | None, *, cluster: bool) -> Detection:
@@ -135,13 +164,7 @@ def learn(detection: Detection, audio: Tensor, missing: Tensor | None, *, cluste
         detection = settle(detection, audio, missing)
         if cluster:
             detection = with_more_kinds(detection, audio, missing)
-        after = detection.detector.templates
-        if last or (
-            not cluster
-            and torch.allclose(
-                after.sized(before.length).waves, before.waves, atol=0.01 * float(before.waves.abs().max())
-            )
-        ):
+        if last or (not cluster and _change(before, detection.detector.templates, norm=math.inf) < 0.01):
             break
         detection = replace(detection, pulses=detection.detector.find(audio, missing))
     return detection

@@ -5,11 +5,11 @@ from dataclasses import replace
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from sepkit.dsp.events import Events
+from sepkit.dsp.lockstep import batched
 from sepkit.pulses.clipping import clipped
-from sepkit.pulses.detect.matched import Detector
+from sepkit.pulses.detect.matched import Detector, Matching, fit_key
 from sepkit.pulses.detect.patterns import onset_frames
 from sepkit.pulses.detect.stage import SAME_PULSE_S, detect_part
 from sepkit.pulses.fits import Fits
@@ -55,24 +55,28 @@ def _inside(listed: Events, seconds: float) -> np.ndarray:
 
 def _room(marks: Fits, most: float) -> Tensor:
     """Samples by which each mark may move."""
-    gaps = functional.pad(marks.time.diff(), (1, 1), value=torch.inf)
-    return (OWN_SHARE * gaps[1:].minimum(gaps[:-1])).clamp(max=most)
+    gaps = marks.rows.steps(marks.time, torch.inf)
+    return (OWN_SHARE * gaps.minimum(gaps.roll(-1))).clamp(max=most)
 
 
-def by_waveform(detector: Detector, audio: Tensor, missing: Tensor | None, marks: Fits) -> Fits:
+@batched(fit_key)
+def by_waveform(
+    detectors: list[Detector], audio: list[Tensor], missing: list[Tensor | None], listed: list[Fits]
+) -> list[Fits]:
     """A time is trusted to a millisecond, unless the pulse is clearly a little further off."""
-    near, reach = detector.fitted_at(audio, missing, marks), round(BY_HAND_S * detector.templates.rate)
+    matching, marks = Matching.of(detectors, audio, missing), Fits.packed(listed)
+    near, reach = matching.fitted_at(marks), round(BY_HAND_S * matching.rate)
 
     def prior(rows: Tensor, kind: Tensor, fit: dict[str, Tensor]) -> Tensor:
         own = (kind == marks.kind[rows, None]) & ((fit["time"] - marks.time[rows, None]).abs() < room[rows, None])
         return torch.where(own, 0, -torch.inf)
 
-    room, start = _room(marks, reach), replace(marks, gain=near.gain)
-    far = detector.fitter.refit(audio, missing, start, removed=False, prior=prior, radius=reach)
+    room, start, radii = _room(marks, reach), replace(marks, gain=near.gain), [reach] * len(detectors)
+    far = matching.fitter.refit(matching.audio, matching.missing, start, removed=False, prior=prior, radii=radii)
     better = ((far.time - near.time).abs() > 1) & (far.evidence > near.evidence.clamp(min=0) + FAINT)
-    if not better.any():
-        return near
-    return detector.fitted_at(audio, missing, replace(marks, time=far.time.where(better, marks.time)))
+    if better.any():
+        near = matching.fitted_at(replace(marks, time=far.time.where(better, marks.time)))
+    return near.apart()
 
 
 def nearest(times: Tensor, others: Tensor) -> Tensor:

@@ -2,12 +2,12 @@ import pytest
 import torch
 from scipy import signal
 
-from sepkit.dsp.ragged import Ragged
+from sepkit.dsp.ragged import Ragged, Signals
 from sepkit.pulses.detect.fitting import Fitter
 from sepkit.pulses.detect.neighbours import gain_odds, gain_priors
 from sepkit.pulses.fits import Fits
 from sepkit.pulses.rhythm import Rhythm, rhythm_odds
-from sepkit.pulses.templates import Templates
+from sepkit.pulses.templates import Bank, Templates
 from tests.helpers import RATE, ring
 
 
@@ -39,8 +39,8 @@ def test_the_fitters_errors_are_about_what_it_says_under_coloured_noise():
     true = Fits.at(1000 * torch.arange(1, 101) + torch.rand(100), torch.zeros(100).long(), 0.5 + torch.rand(100))
     noise = torch.tensor(signal.lfilter([0.02], [1, -0.95], torch.randn(102_000))).float()
     start = Fits.at(true.time.round(), true.kind, torch.ones(100))
-    found = Fitter(templates).refit(
-        templates.render(true, 102_000) + noise, None, start, removed=False, prior=lambda *_: 0
+    found = Fitter(Bank([templates])).refit(
+        Signals.of([templates.render(true, 102_000) + noise]), None, start, removed=False, prior=lambda *_: 0
     )
     assert 0.5 < ((found.gain - true.gain) / found.gain_variance.sqrt()).std() < 2
     assert 0.5 < ((found.time - true.time) / found.time_variance.sqrt()).std() < 2 and found.evidence.min() > 50
