@@ -81,7 +81,7 @@ def run(command, *arguments):
     """Run a command in this process, which spares its start-up. Returns its error message, or ""."""
     before, sys.argv = sys.argv, [f"{command}.py", *map(str, arguments)]
     try:
-        {"separate": separate, "train": train}[command].main()
+        {"separate": separate.command, "train": train.main}[command]()
     except SystemExit as stop:
         return str(stop.code or "")
     finally:

@@ -1,25 +1,22 @@
-"""Where a batch's groups run: processes that can die one at a time, or a Dask cluster; and which GPU each takes."""
+"""Which GPU a worker takes, and a Dask cluster as a pool of workers."""
 
 import hashlib
 import itertools
 import logging
-import multiprocessing
 import os
-import signal
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
-from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
+from collections.abc import Iterator
+from concurrent.futures import Executor
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 import torch
 from filelock import FileLock, Timeout
 
+from sepkit.batch.processes import KilledWorker
 from sepkit.errors import InputError
-from sepkit.pipeline.machine import choose_device, tune_process, usable_gpus
+from sepkit.pipeline.machine import choose_device, usable_gpus
 
 _claims: dict[int, FileLock] = {}
 """This process's GPU, and the lock that says so until it ends."""
@@ -44,58 +41,8 @@ def own_device(name: str) -> torch.device:
 
 
 def killed(error: BaseException) -> bool:
-    """Whether a call failed because its process died, most often for want of memory."""
-    return isinstance(error, BrokenProcessPool) or type(error).__name__ == "KilledWorker"
-
-
-def _start_worker(threads: int) -> None:
-    tune_process(threads)
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-
-    def end_with_parent() -> None:
-        if parent := multiprocessing.parent_process():
-            parent.join()
-        os._exit(1)
-
-    threading.Thread(target=end_with_parent, daemon=True).start()
-
-
-class _Processes(ThreadPoolExecutor):
-    """Each thread minds a process of its own, since one dead process breaks a shared pool and all calls in it."""
-
-    def __init__(self, workers: int, threads: int) -> None:
-        super().__init__(workers)
-        self.threads, self.pools = threads, dict[int, ProcessPoolExecutor]()
-
-    def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
-        def minded() -> Any:
-            if (minder := threading.get_ident()) not in self.pools:
-                context = multiprocessing.get_context("spawn")
-                self.pools[minder] = ProcessPoolExecutor(1, context, _start_worker, (self.threads,))
-            try:
-                return self.pools[minder].submit(function, *args, **kwargs).result()
-            except BrokenProcessPool:
-                self.pools.pop(minder).shutdown()
-                raise
-
-        return super().submit(minded)
-
-
-@contextmanager
-def processes(workers: int, threads: int) -> Iterator[Executor]:
-    pool, others = _Processes(workers, threads), set(multiprocessing.active_children())
-    try:
-        yield pool
-    except BaseException:
-        pool.shutdown(wait=False, cancel_futures=True)
-        for child in set(multiprocessing.active_children()) - others:
-            child.kill()
-        raise
-    finally:
-        pool.shutdown()
-        # Each takes a while to unload torch, so they end together.
-        with ThreadPoolExecutor(workers) as closers:
-            list(closers.map(ProcessPoolExecutor.shutdown, pool.pools.values()))
+    """Whether a call failed because its process died, most often for want of memory. Dask's error has the same name."""
+    return type(error).__name__ == KilledWorker.__name__
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """What both commands do around their own work: start Hydra, and report mistakes plainly."""
 
+import atexit
 import gc
 import hashlib
 import json
@@ -9,8 +10,9 @@ import os
 import re
 import sys
 import tempfile
+import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -157,6 +159,16 @@ def launch(task: Callable[[DictConfig], float], name: str, keys: Any) -> None:
     except KeyboardInterrupt:
         sys.stderr.write("Interrupted. The same command carries on from here.\n")
         sys.exit(130)
+
+
+def end_process() -> None:
+    """Exit after a success, without the sixth of a second that torch takes to unregister its operators."""
+    if all(thread.daemon or thread is threading.current_thread() for thread in threading.enumerate()):
+        atexit._run_exitfuncs()
+        with suppress(OSError, AttributeError):  # the usual exit reports a stream that is closed or absent
+            sys.stdout.flush()
+            sys.stderr.flush()
+            os._exit(0)
 
 
 @contextmanager

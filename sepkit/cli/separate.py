@@ -1,7 +1,10 @@
 """The separate command."""
 
+import gc
 import math
 import os
+import sys
+from contextlib import nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -9,6 +12,7 @@ from typing import Any
 from omegaconf import DictConfig
 from tqdm import tqdm
 
+from sepkit.batch import processes
 from sepkit.batch.exporting import BACKGROUND, check_stem
 from sepkit.batch.index import Row, expected_index, shortened, update_index
 from sepkit.batch.job import Item, Job, Outcome
@@ -17,7 +21,7 @@ from sepkit.cli import demo
 from sepkit.cli.arguments import paths
 from sepkit.cli.config import Separate, build_method
 from sepkit.cli.inputs import listed, mixing_of, models_of
-from sepkit.cli.launch import Run, Verdict, launch, log, run_job, show_table
+from sepkit.cli.launch import Run, Verdict, end_process, launch, log, run_job, show_table
 from sepkit.errors import require
 from sepkit.io import audio, models
 from sepkit.io.files import expand, sha256
@@ -176,6 +180,7 @@ def work(run: Run) -> Verdict:
             name = outcome.item.folder.relative_to(output).as_posix()
             run.board.replay(outcome.charts, f"/{name}" if len(items) > 1 else "")
     finally:
+        batch.close()
         index = update_index(output, outcomes) if outcomes else None
     outcomes.sort(key=lambda outcome: places[outcome.item])
     conclude(outcomes, output, index)
@@ -198,5 +203,13 @@ def task(config: DictConfig) -> float:
     return run_job(work, config)
 
 
+def command() -> None:
+    several = any(x.startswith("input=") and not os.path.isfile(x.removeprefix("input=")) for x in sys.argv)  # noqa: PTH113
+    gc.freeze()  # or each worker's collector would touch, and so copy, all the memory that it shares
+    with processes.template() if several else nullcontext():
+        launch(task, "separate", Separate)
+
+
 def main() -> None:
-    launch(task, "separate", Separate)
+    command()
+    end_process()

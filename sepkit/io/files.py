@@ -2,14 +2,17 @@
 
 import hashlib
 import os
+import threading
 import uuid
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from sepkit.errors import InputError, require
 
+Value = TypeVar("Value")
 RESULT_MARK = ".sepkit"
 """A file by this name marks a folder as sepkit's own output, which is never read back as input."""
 
@@ -51,6 +54,20 @@ def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
 def sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def in_background(work: Callable[[], Value]) -> Future[Value]:
+    """Begin on a thread that, unlike a pool's, does not hold up an interrupted process."""
+    future = Future[Value]()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
 
 
 def sync(path: Path) -> None:

@@ -7,7 +7,7 @@ import os
 import re
 import shutil
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -70,10 +70,13 @@ def _checksum(summary: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(summary | {"checksum": ""}, sort_keys=True).encode()).hexdigest()
 
 
-def write_summary(folder: Path, summary: dict[str, Any]) -> dict[str, Any]:
-    """Write the summary last, with what is needed to tell later whether any file, itself included, has changed."""
+def write_summary(folder: Path, summary: dict[str, Any], hashes: Mapping[str, str]) -> dict[str, Any]:
+    """Write the summary last, with what is needed to tell later whether any file, itself included, has changed.
+
+    The files in `hashes` are not read again.
+    """
     names = [*summary["files"], *[CHARTS] * (folder / CHARTS).exists()]
-    written = {x: {"bytes": (folder / x).stat().st_size, "sha256": sha256(folder / x)} for x in names}
+    written = {x: {"bytes": (folder / x).stat().st_size, "sha256": hashes.get(x) or sha256(folder / x)} for x in names}
     summary = json.loads(json.dumps(summary | {"written": written}))
     summary["checksum"] = _checksum(summary)
     (folder / SUMMARY).write_text(json.dumps(summary, indent=2), "utf-8")

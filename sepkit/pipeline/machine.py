@@ -39,6 +39,11 @@ def choose_device(name: str | torch.device) -> torch.device:
     return torch.device(name if index else "cuda" if 0 in gpus else f"cuda:{gpus[0]}")
 
 
+def gpu_memory(device: torch.device) -> int:
+    """A card's bytes, used or not."""
+    return int(torch.cuda.get_device_properties(device).total_memory)
+
+
 def _cgroups(controller: str) -> Iterator[Path]:
     """The folders, in either version of cgroups, of this process's group and of those around it."""
     for line in MEMBERSHIP.read_text().splitlines() if MEMBERSHIP.exists() else []:

@@ -1,3 +1,4 @@
+import itertools
 import os
 import resource
 import signal
@@ -56,6 +57,7 @@ def test_a_bad_file_is_named_and_its_companions_come_out_as_they_would_alone(cli
     for _ in range(2):  # the second time, the output lies in the input
         assert "03.wav: cannot be read" in run("separate", *BATCH, "output=in/out", "workers=1")
     assert [row["status"] for row in table("in/out/results.csv")] == ["kept"] * 3 + ["failed"] + ["kept"] * 16
+    assert summary("in/out/05")["timing"]["together"] == 19
     assert not run("separate", "input=in/05.wav", "known=known")
     assert snr(read("separated/05/known.wav"), read("in/out/05/known.wav")) > 80
 
@@ -69,7 +71,7 @@ def test_two_runs_at_once_share_the_work_and_a_third_gives_the_same_bytes(clips)
         assert (first / "known.wav").read_bytes() == (second / "known.wav").read_bytes()
 
 
-@pytest.mark.parametrize(("stop", "count"), [(signal.SIGINT, 1), (signal.SIGKILL, 1), (signal.SIGKILL, 2)])
+@pytest.mark.parametrize(("stop", "count"), list(itertools.product([signal.SIGINT, signal.SIGKILL], [1, 2])))
 def test_a_stopped_run_leaves_only_whole_results_and_carries_on(clips, stop, count):
     process = start(
         "separate",
@@ -81,6 +83,7 @@ def test_a_stopped_run_leaves_only_whole_results_and_carries_on(clips, stop, cou
     process.send_signal(stop)
     assert "Traceback" not in process.communicate(timeout=60)[0]
     made = {folder: summary(folder)["timing"] for folder in Path("separated").glob("[!.]*")}
+    assert stop != signal.SIGINT or not [*Path("separated").glob(".*.partial"), *Path("separated").glob(".*.lock")]
     assert 0 < len(made) < 20 and all(len(read(folder / "known.wav")) == 32_000 for folder in made)
     assert not run("separate", *BATCH, "workers=1")
     assert_complete(clips)
@@ -120,12 +123,6 @@ def test_blocks_shrink_when_memory_runs_out(case, monkeypatch, error):
     monkeypatch.setattr(FittedPulse, "apply", cramped)
     assert not run("separate", f"input={write('long.wav', scene.mixture)}", "known=known")
     assert summary("separated/long")["pulses"] == len(scene.onsets_s)
-
-
-def test_every_visible_gpu_gets_workers(clips, monkeypatch):
-    monkeypatch.setattr(running, "MEMORY_PER_WORKER", 1)
-    items = [running.Item(path, path) for path in Path("in").iterdir()]
-    assert (running.count_workers(items[:3], 3), running.count_workers(items, 1)) == (3, 2)
 
 
 def test_the_processes_of_a_machine_take_its_gpus_in_turn(tmp_path, monkeypatch):

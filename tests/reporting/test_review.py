@@ -11,7 +11,8 @@ import torch
 from selenium.webdriver import Keys
 from selenium.webdriver.support.select import Select
 
-from sepkit.batch.job import Item, Job, separate_file
+from sepkit.batch.job import Item, Job
+from sepkit.batch.separating import separate_file
 from sepkit.dsp.events import Events
 from sepkit.methods.protocol import Blocks, Given, Notes, Parts
 from tests.helpers import read, run, summary, table, voice, write

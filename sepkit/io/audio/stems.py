@@ -1,6 +1,9 @@
 """Write stems."""
 
+import hashlib
+import os
 import struct
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +16,7 @@ class StemWriter:
     """A 32-bit float WAV of known length, as RF64 past 4 GB. `bext` is the body of a chunk with its timecode.
 
     libsndfile stamps float files with the time, so equal samples would not give equal files; and it
-    reports a full disk as a bare "system error".
+    reports a full disk as a bare "system error". `digest` is the SHA-256 of what has been written.
     """
 
     def __init__(self, path: Path, rate: int, n_channels: int, length: int, bext: bytes | None = None) -> None:
@@ -32,11 +35,17 @@ class StemWriter:
         else:
             sizes = struct.pack("<4sIQQQI", b"ds64", 28, size + 74 + len(extra), size, length, 0)
             header = b"RF64\xff\xff\xff\xffWAVE" + sizes + layout + b"data\xff\xff\xff\xff"
-        self.file = path.open("wb")
+        self.file, self.digest = path.open("wb"), hashlib.sha256(header)
         self.file.write(header)
 
     def write(self, samples: Tensor) -> None:
-        self.file.write(np.ascontiguousarray(samples.T.cpu().numpy(), "<f4").data)
+        data = np.ascontiguousarray(samples.T.cpu().numpy(), "<f4").data
+        self.digest.update(data)
+        self.file.write(data)
+        if hasattr(os, "posix_fadvise"):
+            # The disk starts now, and not at the final sync; and a long stem does not fill the cache.
+            with suppress(OSError):
+                os.posix_fadvise(self.file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
     def close(self) -> None:
         self.file.close()
