@@ -14,7 +14,7 @@ from races import learned_problem, programme, pulse_problem, unit_frames
 from sepkit import scenes
 from sepkit.dictionaries.learner import first_atoms, minibatches
 from sepkit.dictionaries.online import OnlineState, learn_online
-from sepkit.dsp.tensors import inner
+from sepkit.dsp.products import inner
 from sepkit.solvers import basis_pursuit, lasso, omp
 
 HEADER = ("work", "launches", "waits", "GFLOP", "GB", "ms", "share of the product rate", "share of the copy rate")
@@ -27,7 +27,9 @@ def operations(name, args, result):
     """Floating-point operations. Whatever is not named here counts one for each element of its largest tensor."""
     if name in ("mm", "bmm", "matmul"):
         return 2 * result.numel() * args[0].shape[-1]
-    if name in ("convolution", "conv2d"):
+    if name == "baddbmm_":
+        return 2 * result.numel() * args[1].shape[-1]
+    if name in ("convolution", "conv2d", "_linear_pointwise"):
         return 2 * result.numel() * args[1].shape[1]
     if "embedding_bag" in name:
         return 2 * args[1].numel() * args[0].shape[1]

@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from sepkit.dictionaries.learner import Progress, clip_norms
-from sepkit.dsp.tensors import indices, inner, tiny, unit
+from sepkit.dsp.products import inner
+from sepkit.dsp.tensors import indices, tiny, unit
 from sepkit.solvers import Coder, rough_lasso
 
 ATOM_STEPS = 6

@@ -6,7 +6,8 @@ import math
 import torch
 from torch import Tensor
 
-from sepkit.dsp.tensors import indices, inner, unit
+from sepkit.dsp.products import inner
+from sepkit.dsp.tensors import indices, unit
 from sepkit.errors import require
 
 TABLE_WIDTH = 16

@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from sepkit.dsp.framing import Frames
-from sepkit.dsp.tensors import chunk_rows, gaussian, generator, indices, inner, power, ramp, shuffled, tiny
+from sepkit.dsp.products import inner
+from sepkit.dsp.tensors import chunk_rows, gaussian, generator, indices, power, ramp, shuffled, tiny
 
 FRAME_S = (0.048, 0.096)
 CORNER_HZ = 800.0

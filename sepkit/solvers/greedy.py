@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from sepkit.dsp.tensors import argmax_, chunk_rows, inner, tiny, weighted_rows
+from sepkit.dsp.products import inner
+from sepkit.dsp.tensors import argmax_, chunk_rows, tiny, weighted_rows
 from sepkit.errors import require
 from sepkit.solvers.arguments import count, without_autocast
 from sepkit.solvers.implicit import differentiable_as, tracked

@@ -14,6 +14,9 @@ State = dict[str, Tensor]
 Advance = Callable[[State, int], tuple[Tensor, Tensor]]
 """Take a number of steps, updating the state; return each frame's answer and whether it is final."""
 
+LEAST_POOL = 256
+"""Frames. With fewer, a product spends its time on reading the atoms."""
+
 
 def take(values: Tensor, rows: Tensor) -> Tensor:
     """Pick frames by their (n_groups, n) positions in the flattened first two axes."""
@@ -58,7 +61,7 @@ def run_rounds(
         capacity: Frames in the pool; by default, what suits the device.
     """
     stride = min(stride, max_iter)
-    capacity = max(1, (capacity or chunk_rows(answers.shape[-1], answers)) // max(len(answers), 1))
+    capacity = max(1, (capacity or max(LEAST_POOL, chunk_rows(answers.shape[-1], answers))) // max(len(answers), 1))
     converged, iterations = ~pending, torch.zeros_like(pending, dtype=torch.long)
     queue, state, size = front(pending), State(), 0
     with torch.inference_mode():  # which takes a third off the cost of calling an operation

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from sepkit.dictionaries import fixed
 from sepkit.dsp.framing import Frames, frame, sine_window
+from sepkit.dsp.products import inner
 from sepkit.dsp.recording import Recording
-from sepkit.dsp.tensors import inner, tiny
+from sepkit.dsp.tensors import tiny
 from sepkit.errors import require
 from sepkit.methods.papers.pulse_frames import Cut, FrameCutter, FrameSettings
 from sepkit.methods.protocol import Blocks, Given, Notes, Parts

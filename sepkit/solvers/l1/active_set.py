@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sepkit.dsp.tensors import inner
+from sepkit.dsp.products import inner
 from sepkit.solvers.l1.problem import Problem
 from sepkit.solvers.result import SparseCode
 
@@ -38,15 +38,20 @@ def suits(problem: Problem) -> bool:
     return problem.layout.atoms.is_cpu and problem.layout.atoms.shape[1] <= LARGEST_DICTIONARY
 
 
-def active_set(problem: Problem, max_iter: int) -> SparseCode:
-    """A frame that converges has a duality gap within the tolerance. The others have codes on the way there."""
+def active_set(problem: Problem, max_iter: int, foreseen: int = MOST_FORESEEN) -> SparseCode:
+    """A frame that converges has a duality gap within the tolerance. The others have codes on the way there.
+
+    A frame is given up as soon as it is seen to need more than `foreseen` atoms.
+    """
     from sepkit.solvers.l1.kernel.search import SOLVED, STUCK
 
-    codes, steps, ends = _run_kernel(problem, max_iter)
+    codes, steps, ends = _run_kernel(problem, max_iter, foreseen)
     found = SparseCode(codes, ends == SOLVED, steps)
     if codes.dtype == torch.float64:
         return found
-    return carry_on(problem, found, ends == STUCK, lambda rest, steps: active_set(rest.in_float64(), steps), max_iter)
+    return carry_on(
+        problem, found, ends == STUCK, lambda rest, steps: active_set(rest.in_float64(), steps, foreseen), max_iter
+    )
 
 
 def carry_on(
@@ -65,7 +70,7 @@ def _padded_grams(atoms: Tensor) -> Tensor:
     return (functional.pad(grams, (0, spare)) if spare else grams).contiguous()
 
 
-def _run_kernel(problem: Problem, max_iter: int) -> tuple[Tensor, Tensor, Tensor]:
+def _run_kernel(problem: Problem, max_iter: int, foreseen: int) -> tuple[Tensor, Tensor, Tensor]:
     """Each frame's codes, its steps and how it ended, on as many threads as torch uses."""
     from sepkit.solvers.l1.kernel.compilation import compiled
     from sepkit.solvers.l1.kernel.search import Rules, code_frames
@@ -78,7 +83,7 @@ def _run_kernel(problem: Problem, max_iter: int) -> tuple[Tensor, Tensor, Tensor
     rows, penalties, starts = (x.flatten(0, 1).contiguous().numpy() for x in (codes, problem.penalty, initial))
     most = min(n_atoms, size + SPARE_ATOMS, MOST_ATOMS)
     numbers = map(rows.dtype.type, (SLACK * min(problem.tol, 1), ROUNDING[codes.dtype], problem.nonnegative - 1))
-    rules = Rules._make([*numbers, most, MOST_FORESEEN if most > MOST_FORESEEN else n_atoms, max_iter])
+    rules = Rules._make([*numbers, most, foreseen if most >= foreseen else n_atoms, max_iter])
     ends = np.zeros((2, len(rows)), np.int64)
     shared = rows, grams.numpy(), penalties, starts, rules, ends, np.zeros(1, np.intp)
     n_threads = max(1, min(torch.get_num_threads(), len(rows), rows.size * size // WORK_PER_THREAD))

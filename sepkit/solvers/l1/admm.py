@@ -1,10 +1,15 @@
 """The lasso by over-relaxed ADMM, the solver for very dense codes and for every device but the CPU."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
+from sepkit.dsp.products import inner
 from sepkit.dsp.tensors import tiny
+from sepkit.solvers.l1.gram import Gram
 from sepkit.solvers.l1.problem import Problem
+from sepkit.solvers.passes import add_inner_, excess
 from sepkit.solvers.result import SparseCode
 from sepkit.solvers.rounds import State
 
@@ -25,6 +30,30 @@ def rebalanced(state: State, codes_moved: Tensor, dual_moved: Tensor) -> Tensor:
     # The pace dies away, since ADMM converges only for a ρ that settles.
     pace = (age > STRIDE).to(age) * 0.3 / (1 + (age / 500).square())
     return (state["rho"] * ratio.nan_to_num(1).clamp(0.1, 10) ** pace).maximum(state["softest"])
+
+
+def _stepper(gram: Gram, pull: Tensor, rho: Tensor) -> Callable[[Tensor, Tensor], None]:
+    """The step that changes s in place, given t = s − 2u. It is linear in both, so its constants are gathered once.
+
+    Memory bounds it, so as much as possible is done on the eigenvectors, which are fewer than the atoms.
+    """
+    stays, within = 1 - RELAXATION / 2, RELAXATION / (gram.values + rho)
+    outside = RELAXATION / (gram.bulk + rho)
+    gains = (within - outside).mul_(rho)
+    # A thin basis leaves nothing of `pull` outside it, and a small ρ would magnify the rounding that stands for that.
+    constant = inner(pull, gram.basis).mul_(within if gram.thin else within - outside)
+    kept = (rho * outside - RELAXATION / 2) / stays
+    rest = None if gram.thin else pull * (outside / stays)
+
+    def step(split: Tensor, target: Tensor) -> None:
+        along = torch.addcmul(constant, inner(target, gram.basis), gains)
+        if rest is None:
+            split.add_(target, alpha=RELAXATION / 2 / stays)
+        else:
+            split.addcmul_(target, kept).add_(rest)
+        add_inner_(split, along, gram.columns, stays)
+
+    return step
 
 
 def admm(problem: Problem, max_iter: int) -> SparseCode:
@@ -48,27 +77,24 @@ def admm(problem: Problem, max_iter: int) -> SparseCode:
         rho = curvature * lightness.sqrt()
         if initial is None:
             return {"rho": rho, "softest": rho / 500, "split": torch.zeros_like(state["pull"])}
-        dual = problem.excess(state["pull"] - gram.apply(initial), state["penalty"])
+        dual = excess(state["pull"] - gram.apply(initial), problem.floor(state["penalty"]), state["penalty"])
         return {"rho": rho, "softest": rho / 500, "split": torch.addcdiv(initial, dual, rho)}
 
     def advance(state: State, steps: int) -> tuple[Tensor, Tensor]:
-        first, rho, age = state["split"], state["rho"], state["age"][..., None].to(atoms)
-        # With t = s − 2u, a step is linear in s and t, and all that is constant in it is gathered once.
-        bulk = RELAXATION * rho / (gram.bulk + rho)
-        gains = RELAXATION * rho / (gram.values + rho) - bulk
-        threshold, kept = state["penalty"] / rho, bulk - RELAXATION / 2
-        constant = gram.ridge_codes(state["pull"], rho).mul_(RELAXATION)
-        split, first_dual = first, problem.excess(first, threshold)
-        dual, spare, target = first_dual, torch.empty_like(first), torch.empty_like(first)
-        for step in range(steps):
-            dual = problem.excess(split, threshold, out=spare) if step else dual
-            torch.sub(split, dual, alpha=2, out=target)
-            last, split = split, gram.mix(target, gains).add_(constant).addcmul_(target, kept)
-            split.add_(last, alpha=1 - RELAXATION / 2)
-        codes, move = last - dual, torch.sub(split, last, out=target).div_(RELAXATION)
-        dual_moved = torch.sub(dual, first_dual, out=constant)
-        state["rho"] = rebalanced(state, (codes - first).add_(first_dual), dual_moved)
-        state["split"] = split.addcmul_(dual, rho / state["rho"] - 1)
+        split, rho, age = state["split"], state["rho"], state["age"][..., None].to(atoms)
+        threshold = state["penalty"] / rho
+        step, floor = _stepper(gram, state["pull"], rho), problem.floor(threshold)
+        dual = first_dual = excess(split, floor, threshold)
+        first_codes, spare = split - dual, torch.empty_like(split)
+        for _ in range(steps - 1):
+            step(split, torch.sub(split, dual, alpha=2, out=spare))
+            dual = excess(split, floor, threshold, out=spare)
+        last = split.clone()
+        codes = split - dual
+        step(split, codes - dual)
+        move = torch.sub(split, last, out=last).div_(RELAXATION)
+        state["rho"] = rebalanced(state, first_codes.sub_(codes), dual - first_dual)
+        split.addcmul_(dual, rho / state["rho"] - 1)
         # The objective's error is at most ρ‖move‖ times the distance left, and a frame that has needed
         # many steps so far has that many more moves to go.
         estimate = rho * move.norm(dim=-1, keepdim=True).square() * age * (0.4 + age / 200)

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from sepkit.dsp.tensors import gaussian, generator, inner, tiny
+from sepkit.dsp.products import inner
+from sepkit.dsp.tensors import gaussian, generator, tiny
 
 
 @dataclass(frozen=True)
@@ -46,13 +47,6 @@ class Gram:
 
     def apply(self, codes: Tensor) -> Tensor:
         return self.mix(codes, self.values - self.bulk).addcmul_(codes, self.bulk)
-
-    def ridge_codes(self, pull: Tensor, ridge: Tensor) -> Tensor:
-        """`pull @ inverse(gram + ridge·I)`, for `pull = frames @ atoms.mT`."""
-        if self.thin:  # the bulk's part is zero, and a small ridge would magnify the rounding that stands for it
-            return self.mix(pull, 1 / (self.values + ridge))
-        bulk = 1 / (self.bulk + ridge)
-        return self.mix(pull, 1 / (self.values + ridge) - bulk).addcmul_(pull, bulk)
 
     def energy(self, codes: Tensor) -> Tensor:
         """`‖codes @ atoms‖²`, keeping the last axis."""

@@ -7,7 +7,8 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
-from sepkit.dsp.tensors import dot, inner, tiny
+from sepkit.dsp.products import inner
+from sepkit.dsp.tensors import dot, tiny
 from sepkit.errors import require
 from sepkit.solvers.arguments import amount
 from sepkit.solvers.l1.gram import Gram
@@ -106,10 +107,9 @@ class Problem:
         """How hard each atom is pulled in a direction that its code may take."""
         return torch.clamp(pull, min=0, out=out) if self.nonnegative else torch.abs(pull, out=out)
 
-    def excess(self, values: Tensor, threshold: Tensor, out: Tensor | None = None) -> Tensor:
-        """What soft thresholding takes away from `values`."""
-        capped = torch.minimum(values, threshold, out=out)
-        return capped if self.nonnegative else torch.maximum(capped, -threshold, out=capped)
+    def floor(self, threshold: Tensor) -> Tensor | None:
+        """The least that soft thresholding may take away."""
+        return None if self.nonnegative else -threshold
 
     def bounds(self, state: State, codes: Tensor, probe: Tensor, probe_pull: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The duality gap of `codes`, the dual objective, and ½‖(probe − codes) @ atoms‖².

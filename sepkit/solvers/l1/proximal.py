@@ -9,6 +9,7 @@ from sepkit.dsp.tensors import dot
 from sepkit.solvers.arguments import count, without_autocast
 from sepkit.solvers.l1.minimiser import minimise
 from sepkit.solvers.l1.problem import Problem
+from sepkit.solvers.passes import excess
 from sepkit.solvers.prepared import Prepared
 from sepkit.solvers.result import SparseCode
 from sepkit.solvers.rounds import State
@@ -63,9 +64,10 @@ def _descend(problem: Problem, max_iter: int, *, accelerate: bool) -> SparseCode
     def advance(state: State, steps: int) -> tuple[Tensor, Tensor]:
         codes, ahead, run = state["codes"], state["ahead"], state["run"]
         threshold = step * state["penalty"]
+        floor = problem.floor(threshold)
         for _ in range(steps):
             moved = torch.addcmul(ahead, state["pull"] - problem.gram.apply(ahead), step)
-            moved -= problem.excess(moved, threshold)
+            moved -= excess(moved, floor, threshold)
             if accelerate:
                 change = moved - codes
                 run = (run + 1) * (dot(ahead - moved, change) <= 0)

@@ -6,7 +6,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from sepkit.dsp.tensors import dot, indices, inner, tiny, unit
+from sepkit.dsp.products import inner
+from sepkit.dsp.tensors import dot, indices, tiny, unit
 
 MOST_CHANNELS = 8
 KRONECKER_CONDITION = 1e4
@@ -131,7 +132,7 @@ class Constraint:
         normal = torch.tensordot(pairs, torch.stack(parts), ([0], [0])).permute(2, 3, 0, 4, 1, 5)
         return normal.flatten(-2).flatten(2, 3)
 
-    def factor(self, scales: Tensor, ridge: float) -> Tensor:
+    def factor(self, scales: Tensor, ridge: Tensor | float) -> Tensor:
         """Cholesky factors of the `normal` matrices; NaN where there is none."""
         normal = self.normal(scales)
         diagonal = normal.diagonal(dim1=-2, dim2=-1)

@@ -15,6 +15,8 @@ from sepkit.solvers.linear_programme.constraint import Constraint, solve
 from sepkit.solvers.result import SparseCode
 from sepkit.solvers.rounds import State, run_rounds, take
 
+FIRST_RIDGE = 1e-15
+"""As a share of the normal matrix's largest entry."""
 CPU_BUDGET = 2**25
 """Bytes; on the CPU, a pool past the size of the last-level cache is only slower."""
 
@@ -46,7 +48,8 @@ def interior_point(
         codes = constraint.least_norm(own)
         parts = _signed(codes).clamp(min=0) + codes.abs().mean(-1, keepdim=True)[..., None]
         slack = weight[:, :, None].repeat(1, 1, 2, 1)
-        return {"frame": own, "weight": weight, "parts": parts, "slack": slack}
+        ridge = torch.full_like(own[..., :1], FIRST_RIDGE)
+        return {"frame": own, "weight": weight, "parts": parts, "slack": slack, "ridge": ridge}
 
     def advance(state: State, _: int) -> tuple[Tensor, Tensor]:
         _step(constraint, state)
@@ -83,7 +86,10 @@ def _reach(values: Tensor, change: Tensor, share: float) -> Tensor:
 def _step(constraint: Constraint, state: State) -> None:
     parts, slack = state["parts"], state["slack"]
     ratio = parts / slack
-    factor = constraint.factor(ratio.sum(-2), 1e-15)
+    factor = constraint.factor(ratio.sum(-2), state["ridge"])
+    # With few codes in use, rounding can leave no factor. The frame then stays where it is, to try a larger ridge.
+    failed = factor[..., :1, :1].isnan()
+    state["ridge"] = torch.where(failed[..., 0], 10 * state["ridge"], state["ridge"])
 
     def direction(aim: Tensor) -> tuple[Tensor, Tensor]:
         """Newton's step towards parts · slack = aim · slack."""
@@ -98,7 +104,7 @@ def _step(constraint: Constraint, state: State) -> None:
     goal = mean * (ahead.mean((-2, -1), keepdim=True) / mean) ** 3
     aim = torch.addcmul(goal, part_change, slack_change, value=-1)
     part_change, slack_change = direction(aim / slack)
-    parts.addcmul_(part_change, _reach(parts, part_change, 0.99))
+    parts.addcmul_(part_change, _reach(parts, part_change, 0.99).masked_fill_(failed, 0))
     slack.addcmul_(slack_change, _reach(slack, slack_change, 0.99))
 
 

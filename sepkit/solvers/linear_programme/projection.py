@@ -3,18 +3,29 @@
 import torch
 from torch import Tensor
 
-from sepkit.dsp.tensors import dot
+from sepkit.dsp.tensors import dot, ramp
 from sepkit.solvers.l1.admm import RELAXATION
 from sepkit.solvers.linear_programme.constraint import Constraint
+from sepkit.solvers.passes import excess
 from sepkit.solvers.result import SparseCode
 from sepkit.solvers.rounds import State, run_rounds, take
 
 STRIDE = 10
-FIRST_STEP, LAST_STEP = 8.0, 0.25
+FIRST_STEP, LAST_STEP = 12.0, 0.03
 """Thresholds, over the mean size of the shortest codes. High ones find the large codes and low ones settle the
 rest, so falling from one to the other takes fewer steps than any fixed threshold."""
-FALL_STEPS = 3.3
+FALL_STEPS = 2.3
 """The fall takes this many steps, times the tolerance to the power of -2/3. A faster one freezes the codes early."""
+
+
+def _falls(age: Tensor, steps: int, tol: float) -> Tensor:
+    """(steps, n_groups, n_frames, 1) factors by which the threshold changes in the steps that end at `age`.
+
+    Its logarithm falls with the square of the time, since finding the large codes takes longest.
+    """
+    times = age - steps + ramp(steps + 1, age)[:, None, None]
+    fallen = times.mul_(tol ** (2 / 3) / FALL_STEPS).clamp_(max=1).square_()
+    return (LAST_STEP / FIRST_STEP) ** fallen.diff(dim=0)[..., None]
 
 
 def project_and_shrink(
@@ -30,40 +41,36 @@ def project_and_shrink(
         their slope and the multipliers.
     """
 
-    # Smoothing is solved to far finer tolerances, at a fixed step.
-    first, last = (1.0, 1.0) if smooth else (FIRST_STEP, LAST_STEP)
-    fall = (last / first) ** min(STRIDE * tol ** (2 / 3) / FALL_STEPS, 1)
-
     def start(rows: Tensor) -> State:
         own, weight = take(frames, rows), take(weights, rows)
         codes = constraint.least_norm(own)
-        step = dot(codes.abs(), weight) / dot(weight, weight)
-        step = first * step
-        return {"frame": own, "step": step, "least": step * (last / first), "threshold": weight * step, "split": codes}
+        step = (codes.abs() * weight).mean(-1, keepdim=True) / weight.square().mean(-1, keepdim=True)
+        return {"frame": own, "step": step, "threshold": weight * step * (1 if smooth else FIRST_STEP), "split": codes}
 
     def advance(state: State, steps: int) -> tuple[Tensor, Tensor]:
-        split, high, low = state["split"], state["threshold"], -state["threshold"]
+        split, age = state["split"], state["age"].to(frames)
+        # Smoothing is solved to far finer tolerances, at a fixed threshold.
+        falls = _falls(age, steps, 0 if smooth else tol)
+        high, low = limits = torch.stack([state["threshold"], -state["threshold"]])
         dual, target = torch.empty_like(split), torch.empty_like(split)
-        for _ in range(steps):
-            torch.clamp(split, low, high, out=dual)
+        # The dual shrinks with the threshold, which costs no pass of its own.
+        for fall, reflected, kept in zip(falls, -1 - falls, falls * (1 - RELAXATION) - 1, strict=True):
+            excess(split, low, high, out=dual)
             if smooth:
                 dual.lerp_(split, state["step"] / (1 + state["step"]))
-            torch.sub(split, dual, alpha=2, out=target)
-            move = constraint.least_norm(state["frame"] - constraint.synthesize(target)).sub_(dual)
-            split.add_(move, alpha=RELAXATION)
-        answer = target.add_(dual).add_(move)
-        finished = (dot(move.abs_(), high) <= tol * dot(answer.abs(), high))[..., 0]
+            torch.addcmul(split, dual, reflected, out=target)
+            move = constraint.least_norm(state["frame"] - constraint.synthesize(target))
+            split.addcmul_(dual, kept).add_(move, alpha=RELAXATION)
+            limits.mul_(fall)
+        state["threshold"], answer = high, target.add_(move)
+        finished = (dot(move.addcmul_(dual, fall, value=-1).abs_(), high) <= tol * dot(answer.abs(), high))[..., 0]
         if smooth:
             multipliers = constraint.precondition(constraint.synthesize(dual)) / state["step"]
             answer = torch.cat([answer, (split.abs() > high).to(split), multipliers], -1)
-        else:
-            change = (state["least"] / state["step"]).nan_to_num_(1).clamp_(min=fall)
-            split.addcmul_(torch.clamp(split, low, high, out=dual), change - 1)
-            state["step"].mul_(change)
-            high.mul_(change)
         return answer, finished
 
-    width = 2 * weights.shape[-1] + frames.shape[-1] if smooth else weights.shape[-1]
+    n_atoms = sum(block.shape[1] for block in constraint.blocks)
+    width = 2 * n_atoms + frames.shape[-1] if smooth else n_atoms
     return run_rounds(
         start, advance, frames.new_zeros(*frames.shape[:2], width), frames.any(-1), max_iter=max_iter, stride=STRIDE
     )

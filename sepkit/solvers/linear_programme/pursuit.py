@@ -7,7 +7,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from sepkit.dsp.tensors import inner, real_tensor
+from sepkit.dsp.products import inner
+from sepkit.dsp.tensors import real_tensor
 from sepkit.errors import require
 from sepkit.solvers.arguments import amount, count, without_autocast
 from sepkit.solvers.implicit import differentiable_once, tracked
@@ -120,10 +121,11 @@ def _pursue(
     outside = scaled.detach() @ constraint.missing
     feasible = outside.norm(dim=-1) <= max(1e-9, 100 * torch.finfo(frames.dtype).eps)
     right = (scaled.detach() @ constraint.transform).to(dtype)
-    costs = weights.detach().to(dtype).expand(-1, -1, atoms.shape[1])
+    costs = weights.detach().to(dtype)
     if rough or smooth:
         result = project_and_shrink(constraint, right, costs, smooth=smooth, tol=tol, max_iter=max_iter or 20_000)
     else:
+        costs = costs.expand(-1, -1, atoms.shape[1])
         result = exact(constraint, right, costs, tol=tol, max_iter=max_iter or 60, memory=memory)
     codes = result.codes[..., : atoms.shape[1]]
     # The solvers judge the fit after whitening, which hides errors in the codes of atoms far longer than the rest.

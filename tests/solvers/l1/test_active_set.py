@@ -1,6 +1,6 @@
 import threading
 from functools import partial
-from unittest.mock import Mock
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
@@ -55,6 +55,16 @@ def test_dense_frames_are_given_up_early_and_finished_by_admm():
     assert result.converged.all() and torch.equal(result.codes[::2], first.codes[::2])
     exact = (frames @ basis.T).sign() * ((frames @ basis.T).abs() - penalty).relu()
     assert (objective(frames, basis, result.codes, penalty) <= 1.001 * objective(frames, basis, exact, penalty)).all()
+
+
+@pytest.mark.parametrize(("n_frames", "by_admm"), [(4, False), (40, True)])
+def test_a_few_dense_frames_are_not_worth_setting_up_admm(n_frames, by_admm):
+    frames, basis = torch.randn(n_frames, 400), torch.linalg.qr(torch.randn(400, 400)).Q
+    with patch.object(Gram, "of", wraps=Gram.of) as set_up:
+        codes = lasso(frames, basis, penalty=0.25).codes
+    exact = torch.nn.functional.softshrink(frames @ basis.T, 0.25)
+    assert set_up.called == by_admm and (codes != 0).sum(1).min() > 256
+    assert (objective(frames, basis, codes, 0.25) <= 1.001 * objective(frames, basis, exact, 0.25)).all()
 
 
 def test_only_frames_with_a_very_light_penalty_are_solved_in_float64():

@@ -119,3 +119,10 @@ def test_the_normal_matrix_is_right_with_and_without_its_table(n_channels, size,
     constraint, scales = Constraint.of(atoms), torch.rand(1, 3, 4 * size).to(atoms)
     rows = atoms @ constraint.transform
     torch.testing.assert_close(constraint.normal(scales)[0], (rows.mT * scales[0, :, None]) @ rows)
+
+
+def test_very_sparse_codes_are_recovered_from_frames_that_were_rounded(device):
+    atoms, codes = torch.randn(400, 100), torch.randn(40, 400) * (torch.rand(40, 400) < 0.03)
+    result = basis_pursuit((codes @ atoms).to(device), atoms.to(device))
+    assert result.converged.all()
+    torch.testing.assert_close(result.codes.cpu(), codes, atol=1e-4, rtol=0)
