@@ -3,16 +3,20 @@
 Each doubt is put into the fit as a starting gain, and the gain that comes out settles it.
 """
 
+import math
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from sepkit.dsp.framing import Frames, blur, cut_at
-from sepkit.dsp.tensors import power, ramp, tiny
-from sepkit.pulses.detect.matched import Detector
+from sepkit.dsp.framing import Frames, blur
+from sepkit.dsp.lockstep import batched
+from sepkit.dsp.ragged import Signals, each
+from sepkit.dsp.tensors import indices, power, ramp, tiny
+from sepkit.pulses.detect.matched import Detector, strongest
 from sepkit.pulses.detect.neighbours import FEWEST, neighbour_lags
 from sepkit.pulses.fits import Fits
+from sepkit.pulses.remove.lists import same_device
 from sepkit.pulses.templates import Templates
 
 COLOUR_S = 0.045
@@ -28,64 +32,85 @@ LEAST_GAIN, LEAST_STRAY_GAIN = 0.15, 0.5
 
 
 def _usual_gains(pulses: Fits) -> Tensor:
-    return pulses.gain.abs().where(pulses.kind[:, None] == pulses.kind, torch.nan).nanmedian(1).values
+    """The median gain of each pulse's kind."""
+    own = pulses.kind == indices(int(pulses.kind.max()) + 1, pulses.kind)[:, None]
+    return pulses.rows.median(pulses.gain.abs().where(own, torch.nan))[pulses.kind, pulses.owner]
 
 
 def by_direct_sound(dry: Templates, audio: Tensor, pulses: Fits) -> Fits:
     """Kinds to start from. Templates that have adapted to a room tell places in it apart, more than kinds."""
-    found = Detector(dry).refit(audio[None], None, pulses)
-    return _restarted(pulses, found.kind, _usual_gains(found))
+    return _as_found(pulses, Detector(dry).refit(audio[None], None, pulses))
 
 
-def by_colour(dry: Templates, audio: Tensor, pulses: Fits) -> Fits:
+@batched(same_device)
+def _as_found(lists: list[Fits], refitted: list[Fits]) -> list[Fits]:
+    found = Fits.packed(refitted)
+    return _restarted(Fits.packed(lists), found.kind, _usual_gains(found))
+
+
+@batched(lambda dry, _, pulses: (dry.rate, dry.waves.shape, *same_device(pulses)))
+def by_colour(dries: list[Templates], audios: list[Tensor], lists: list[Fits]) -> list[Fits]:
     """Kinds to start from where the direct sound is lost in the echo, which still has its colour."""
-    frames = Frames.lasting(COLOUR_S / 3, dry.rate, 2)
-    heard = cut_at(audio, pulses.time.long() - dry.lead, round(COLOUR_S * dry.rate))
-    kinds, own = (blur(power(frames.stft(x)).sum(1), 1) for x in (dry.waves[:, 0], heard))
-    weights = (kinds / kinds.amax(1, keepdim=True)).amax(0).sqrt()
-    kinds, own = ((x + 1e-4 * x.amax(1, keepdim=True) + tiny(x)).log() for x in (kinds, own))
+    pulses, rate, waves = Fits.packed(lists), dries[0].rate, torch.stack([x.waves for x in dries])[:, :, 0]
+    frames, owner = Frames.lasting(COLOUR_S / 3, rate, 2), pulses.owner
+    heard = Signals.of(audios).cut(owner, pulses.time.long() - dries[0].lead, round(COLOUR_S * rate))
+    kinds, own = (blur(power(frames.stft(x)).sum(-2), 1) for x in (waves, heard))
+    weights = (kinds / kinds.amax(-1, keepdim=True)).amax(1).sqrt()[owner]
+    kinds, own = ((x + 1e-4 * x.amax(-1, keepdim=True) + tiny(x)).log() for x in (kinds, own))
     # What all pulses have in common is the room's, and a pulse's level is its own.
-    kinds, own = (x - (x @ weights / weights.sum())[:, None] for x in (kinds - kinds.mean(0), own - own.mean(0)))
-    kind = ((own * weights) @ kinds.T).argmax(1)
-    return _restarted(pulses, kind, torch.ones_like(pulses.gain))
+    kinds, own = (kinds - kinds.mean(1, keepdim=True))[owner], own - pulses.rows.mean(own.T).T[owner]
+    own = own - (own * weights).sum(1, keepdim=True) / weights.sum(1, keepdim=True)
+    return _restarted(pulses, ((own * weights)[:, None] * kinds).sum(2).argmax(1), torch.ones_like(pulses.gain))
 
 
-def _restarted(pulses: Fits, kind: Tensor, usual: Tensor) -> Fits:
+def _restarted(pulses: Fits, kind: Tensor, usual: Tensor) -> list[Fits]:
     real = (pulses.confidence / pulses.margin.sigmoid()).clamp(max=1)
     gain = usual * (2 * pulses.gain / _usual_gains(pulses)).clamp(0.05, 1) + tiny(usual)
-    return replace(pulses, kind=kind, gain=gain, confidence=real, margin=torch.full_like(gain, torch.inf))
+    return replace(pulses, kind=kind, gain=gain, confidence=real, margin=torch.full_like(gain, torch.inf)).apart()
 
 
-def on_every_beat(pulses: Fits, period: float) -> Fits:
+@batched(same_device)
+def on_every_beat(lists: list[Fits], periods: list[float]) -> list[Fits]:
     """A train of about this period, in samples, with a pulse on each beat, and any off the beat made faint."""
-    intervals = pulses.time.diff()
-    if len(intervals := intervals[(intervals - period).abs() < 0.1 * period]) < 2 * FEWEST:
-        return pulses
-    period = float(intervals.median())
-    slack, beats = (
-        max(ON_BEAT, 6 * float((intervals / period - 1).abs().median())),
-        neighbour_lags(pulses).abs() / period,
-    )
-    kept = (((beats - beats.round()).abs() < slack) & (beats > 0.5) & (beats < MOST_SKIPPED)).sum(1) > 1
-    if slack > 4 * ON_BEAT or kept.float().mean() < STEADY:
-        return pulses
+    rows = (pulses := Fits.packed(lists)).rows
+    intervals, period = rows.steps(pulses.time, math.nan), each(periods, pulses.time)[rows.owner]
+    intervals = intervals.where(near := (intervals - period).abs() < 0.1 * period, torch.nan)
+    period = rows.median(intervals)[rows.owner]
+    slack = (6 * rows.median((intervals / period - 1).abs())).clamp(min=ON_BEAT)
+    beats = neighbour_lags(pulses).abs() / period[:, None]
+    kept = (((beats - beats.round()).abs() < slack[rows.owner, None]) & (beats > 0.5) & (beats < MOST_SKIPPED)).sum(
+        1
+    ) > 1
+    steady = (rows.sum(near) >= 2 * FEWEST) & (slack <= 4 * ON_BEAT) & (rows.mean(kept.float()) >= STEADY)
+    kept, period = kept | ~steady[rows.owner], period.where(steady[rows.owner], torch.nan)
     own, strays = pulses[kept], pulses[~kept]
-    gaps = own.time.diff(append=own.time[-1:])[:, None]
-    count, steps = (gaps / period).round(), ramp(MOST_SKIPPED, gaps) + 1
-    rows, columns = (
-        ((steps < count) & (count <= MOST_SKIPPED) & ((gaps / period - count).abs() < 2 * slack)).nonzero().T
-    )
-    times = (own.time[:, None] + gaps * steps / count)[rows, columns]
-    missed = replace(own[rows + (2 * steps > count)[rows, columns]], time=times, rival_time=times)
-    missed = replace(missed, gain=0.6 * missed.gain, confidence=missed.confidence.clamp(STRAY + 0.1, MISSED))
     strays = replace(strays, gain=0.3 * strays.gain, confidence=strays.confidence.clamp(max=STRAY))
-    return Fits.joined([own, missed, strays]).in_order()
+    return Fits.joined([own, _missed(own, period[kept, None], slack[own.owner, None]), strays]).in_order().apart()
 
 
-def borne_out(pulses: Fits, *, by_waveform: bool) -> Tensor:
-    """Which of the refitted pulses are not an echo, or some sound of the background's.
+def _missed(pulses: Fits, period: Tensor, slack: Tensor) -> Fits:
+    """A faint copy of the nearer pulse on each beat that is empty."""
+    gaps = pulses.rows.steps(pulses.time, 0).roll(-1)[:, None]
+    count, steps = (gaps / period).round(), ramp(MOST_SKIPPED, gaps) + 1
+    empty = (steps < count) & (count <= MOST_SKIPPED) & ((gaps / period - count).abs() < 2 * slack)
+    rows, columns = empty.nonzero().T
+    times = (pulses.time[:, None] + gaps * steps / count)[rows, columns]
+    missed = replace(pulses[rows + (2 * steps > count)[rows, columns]], time=times, rival_time=times)
+    return replace(missed, gain=0.6 * missed.gain, confidence=missed.confidence.clamp(STRAY + 0.1, MISSED))
+
+
+@batched(same_device)
+def borne_out(lists: list[Fits], firsts: list[Fits], *, radius: float, by_waveform: bool) -> list[Fits]:
+    """The refitted pulses that are not an echo or some sound of the background's, with gains on the first ones' scale.
 
     One that was found `by_waveform` has shown its direct sound, and stands even where its response fits poorly.
     """
+    pulses, first = Fits.packed(lists), Fits.packed(firsts)
     least = torch.where(pulses.confidence > STRAY, LEAST_GAIN, LEAST_STRAY_GAIN)
-    return (pulses.gain > least * _usual_gains(pulses)) | ((pulses.confidence > MISSED) & by_waveform)
+    pulses = pulses[
+        (pulses.gain > least * _usual_gains(pulses)) | ((pulses.confidence > MISSED) & by_waveform)
+    ].in_order()
+    # A stray that was moved and the beat that was put in for it may have met.
+    pulses = pulses[strongest(pulses, pulses.gain, radius)]
+    gain = pulses.gain * (first.rows.median(first.gain) / pulses.rows.median(pulses.gain))[pulses.owner]
+    return replace(pulses, gain=gain, confidence=pulses.confidence * pulses.margin.sigmoid()).apart()

@@ -1,0 +1,73 @@
+"""The two halves of a round of the room's fit: each cell's variance, and then the responses' likeliest cells."""
+
+import torch
+from torch import Tensor
+
+from sepkit.dsp.framing import Frames, blur
+from sepkit.dsp.ragged import Ragged
+from sepkit.dsp.tensors import indices, tiny
+from sepkit.pulses.remove.train import Basis, Train, Weights
+
+STEPS = 6
+"""Of conjugate gradients."""
+FAINTEST = 0.02
+"""An echo ends where the pulses agree this much less than at their best."""
+
+
+def variances(
+    basis: Basis, evidence: Tensor, certainty: Tensor, strong: Tensor, *, first: bool
+) -> tuple[Tensor, Tensor, list[int]]:
+    """The variance of each cell; which columns are worth fitting; and the frames that each recording's echo fills.
+
+    Args:
+        basis: The columns.
+        evidence, certainty: (n_columns, n_frames, n_bins). A cell's estimate is their ratio.
+        strong: (n_recordings,) frames in which the pulses themselves sound.
+        first: Whether nothing has been fitted yet.
+    """
+    agreement, columns = basis.agreement(evidence, certainty), Ragged(basis.owner, len(strong))
+    near = blur(blur(certainty), 1, -2)
+    variance = (agreement - 1) / blur(blur(near, 3), 3, -2).maximum(near) * (agreement > basis.chance)
+    worth = agreement.sub_(1.25 * basis.chance).clamp_(min=0)
+    # An echo only fades, so what agrees after a gap does so by chance.
+    profile = columns.sum(worth.log1p().sum(2).T).T
+    smooth = blur(profile, 1)
+    lasting = (indices(profile.shape[1], strong) < strong[:, None]) | (smooth > FAINTEST * smooth.amax(1, keepdim=True))
+    sounding = lasting.to(worth).cummin(1).values
+    used, so_far = (worth.sum(2) * sounding[basis.owner]).sum(1) > 1, (profile * sounding).cumsum(1)
+    if first:  # or bursts' departures would cancel a wrong response that all share
+        used &= basis.common | (columns.sum(used & basis.common) == 0)[basis.owner]
+    return variance.mul_(sounding[basis.owner, :, None]), used, (so_far < 0.97 * so_far[:, -1:]).sum(1).tolist()
+
+
+def solved(
+    train: Train, weights: Weights, columns: Ragged, audio: Tensor, cells: Tensor, variance: Tensor, certainty: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The responses after a few steps of conjugate gradients from the present cells, and what they leave."""
+    frames, scale, step = Frames(weights.grid.frames.size, 2), variance.sqrt(), 1 / (1 + variance * certainty)
+    values = cells * ((variance > 0) / scale.clamp(min=tiny(scale)))
+    edges = torch.ones_like(scale[0, 0]).index_fill_(0, indices(2, scale) * (scale.shape[-1] - 1), 0.5)
+    edges = edges.repeat_interleave(2).repeat(scale.shape[1])
+
+    def back(signal: Tensor) -> Tensor:
+        return frames.stft(train.adjoint(weights(signal))).mul_(scale)
+
+    def forth(values: Tensor) -> Tensor:
+        return train.render(frames.istft(values * scale, train.span))
+
+    def dot(left: Tensor, right: Tensor) -> Tensor:
+        return columns.sum((torch.view_as_real(left) * torch.view_as_real(right)).flatten(1) @ edges) + tiny(scale)
+
+    residual, owner = audio - forth(values), columns.owner[:, None, None]
+    pull = back(residual).sub_(values)
+    direction, before = torch.zeros_like(values), scale.new_ones(columns.count)
+    for _ in range(STEPS):
+        guess = pull * step
+        size = dot(guess, pull)
+        direction, before = guess.addcmul_(direction, (size / before)[owner]), size
+        image = back(sound := forth(direction)).add_(direction)
+        length = size / dot(direction, image)
+        values.addcmul_(direction, length[owner])
+        pull.addcmul_(image, length[owner], value=-1)
+        residual.addcmul_(sound, train.stretches.held(length), value=-1)
+    return frames.istft(values.mul_(scale), train.span), residual
