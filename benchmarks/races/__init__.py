@@ -3,7 +3,7 @@
 import numpy as np
 import spams
 import torch
-from common import speech
+from common import speakers, speech
 
 from sepkit import scenes
 from sepkit.dictionaries import fixed
@@ -37,6 +37,11 @@ def aim(options, cpu, cuda=None):
     return cpu if torch.device(options.device).type == "cpu" else cuda
 
 
+def voices(options):
+    """Which speakers to time. A GPU's batches are larger, so two will do."""
+    return range(len(speakers(options)))[: aim(options, None, 2)]
+
+
 def columns(rows):
     return np.asfortranarray(rows.cpu().numpy().T)
 
@@ -51,16 +56,15 @@ def spams_lasso(frames, atoms, penalty):
     return spams.lasso(frames, D=atoms, lambda1=penalty, mode=2, numThreads=THREADS)
 
 
-def spams_atoms(frames, n_atoms, penalty=0.075, steps=60, **options):
+def spams_atoms(frames, n_atoms, penalty=0.075, steps=60, batch=512):
     atoms = spams.trainDL(
         columns(frames),
         K=n_atoms,
         lambda1=penalty,
         iter=steps,
-        batchsize=512,
+        batchsize=batch,
         numThreads=THREADS,
         verbose=False,
-        **options,
     )
     return torch.tensor(atoms.T).to(frames).contiguous()
 

@@ -1,7 +1,7 @@
 """`lasso` and `omp` beside SPAMS and scikit-learn."""
 
 import spams
-from common import music, speakers, speech, timed
+from common import music, speech, timed
 from sklearn.decomposition import sparse_encode
 from sklearn.linear_model import orthogonal_mp_gram
 
@@ -16,6 +16,7 @@ from races import (
     pulse_problem,
     race,
     spams_lasso,
+    voices,
 )
 from sepkit.solvers import lasso, omp
 
@@ -66,19 +67,20 @@ def omp_races(name, frames, atoms, count, targets):
 def rows(options):
     scale = aim(options, 1, 10)  # a GPU's target is for large batches
     pulses = pulse_problem(options, 2000 * scale)
-    voices = [learned_problem(speech(options, k, 8000, 40 * scale)) for k in range(len(speakers(options)))]
+    slow = aim(options, [10], [])  # scikit-learn would take minutes over those
+    spoken = [learned_problem(speech(options, k, 8000, 40 * scale)) for k in voices(options)]
     tune = learned_problem(music(options, 1, 16_000, 40), 128, 384)
     for penalty, lead in ((0.03, 5), (0.3, 2)):
-        yield from lasso_races("pulses + DCT", *pulses, penalty, (aim(options, lead, 50), aim(options, 10)))
+        yield from lasso_races("pulses + DCT", *pulses, penalty, [aim(options, lead, 50), *slow])
     for penalty, lead in ((0.05, 2.5), (0.5, 4)):
-        targets = aim(options, lead, 50), aim(options, 10)
-        for own in zip(*(lasso_races("learned atoms", *x, penalty, targets) for x in voices), strict=True):
+        targets = [aim(options, lead, 50), *slow]
+        for own in zip(*(lasso_races("learned atoms", *x, penalty, targets) for x in spoken), strict=True):
             yield from median_and_worst(own)
     for penalty in (0.1, 1.0):
         yield from lasso_races("music, 384 atoms of 128", *tune, penalty, [aim(options, 2)])
-    for name, (frames, atoms), penalty in (("pulses + DCT", pulses, 0.03), ("learned atoms", voices[0], 0.05)):
+    for name, (frames, atoms), penalty in (("pulses + DCT", pulses, 0.03), ("learned atoms", spoken[0], 0.05)):
         yield from lasso_races(name, frames[:: 40 * scale].contiguous(), atoms, penalty, [aim(options, 2)])
-    for name, problem in (("pulses + DCT", pulses), ("learned atoms", voices[0])):
-        yield from omp_races(name, *problem, 8, (aim(options, 1), aim(options, 10)))
+    for name, problem in (("pulses + DCT", pulses), ("learned atoms", spoken[0])):
+        yield from omp_races(name, *problem, 8, [aim(options, 1), *slow])
     yield from omp_races("music, 384 atoms of 128", *tune, 24, [None])
-    yield from omp_races("learned atoms", voices[0][0][:: 40 * scale].contiguous(), voices[0][1], 8, [None])
+    yield from omp_races("learned atoms", spoken[0][0][:: 40 * scale].contiguous(), spoken[0][1], 8, [None])

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import sepkit
-from races import learned_problem, programme, pulse_problem, unit_frames
+from races import aim, learned_problem, programme, pulse_problem, unit_frames
 from sepkit import scenes
 from sepkit.dictionaries.learner import first_atoms, minibatches
 from sepkit.dictionaries.online import OnlineState, learn_online
@@ -87,13 +87,11 @@ def rows(options):
         {x: product_rate(x, options.device) for x in (torch.float32, torch.float64)},
         copy_rate(options.device),
     )
-    voice, scene = speech(options, 0, 8000, 40), scenes.stun_scene(speech(options, 0, 16_000, 120), 16_000)
-    pulses, learned, (frames, atoms) = (
-        pulse_problem(options),
-        learned_problem(voice),
-        dict(programme.problems(options))["4 from 3"],
-    )
-    units = unit_frames(voice)
+    scale = aim(options, 1, 10)
+    voice, scene = speech(options, 0, 8000, 40 * scale), scenes.stun_scene(speech(options, 0, 16_000, 120), 16_000)
+    pulses, learned = pulse_problem(options, 2000 * scale), learned_problem(voice)
+    frames, atoms = dict(programme.problems(options))["4 from 3"]
+    units = unit_frames(voice[: 40 * 8000])
     works = {
         "`lasso` by ADMM, pulses + DCT, dense": lambda: lasso(*pulses, penalty=0.03),
         "`lasso` by ADMM, learned atoms, dense": lambda: lasso(*learned, penalty=0.05),

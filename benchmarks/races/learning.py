@@ -6,7 +6,7 @@ from unittest import mock
 
 import spams
 import torch
-from common import mean_snr, music, speakers, speech, timed
+from common import mean_snr, music, speech, timed
 from sklearn.decomposition import MiniBatchDictionaryLearning
 
 import sepkit
@@ -21,6 +21,7 @@ from races import (
     spams_atoms,
     spams_lasso,
     unit_frames,
+    voices,
 )
 from sepkit import scenes
 from sepkit.dictionaries.learner import first_atoms, minibatches
@@ -32,31 +33,31 @@ __all__ = ["HEADER", "rows"]
 PENALTY = 0.1
 
 
-def by_spams(frames, n_atoms):
-    return spams_atoms(frames, n_atoms, PENALTY, 100)
+def by_spams(frames, n_atoms, batch):
+    return spams_atoms(frames, n_atoms, PENALTY, 100, batch)
 
 
-def by_scikit_learn(frames, n_atoms):
-    model = MiniBatchDictionaryLearning(n_atoms, alpha=PENALTY, batch_size=512, fit_algorithm="cd", random_state=0)
-    for batch in minibatches(frames.cpu(), 512, range(30)):
-        model.partial_fit(batch.numpy())
+def by_scikit_learn(frames, n_atoms, batch):
+    model = MiniBatchDictionaryLearning(n_atoms, alpha=PENALTY, batch_size=batch, fit_algorithm="cd", random_state=0)
+    for some in minibatches(frames.cpu(), batch, range(30)):
+        model.partial_fit(some.numpy())
     return torch.tensor(model.components_).to(frames)
 
 
-def learning_race(name, frames, n_atoms, peer, target):
+def learning_race(name, frames, n_atoms, peer, target, batch=512):
     """sepkit's clock runs only while it learns, and stops at the first of every four steps that does as well."""
     frames, held_out = frames[: len(frames) * 7 // 8], frames[len(frames) * 7 // 8 :: 4]
 
     def loss(atoms):
         return objective(held_out, atoms, lasso(held_out, atoms, penalty=PENALTY).codes, PENALTY)
 
-    theirs, atoms = timed(lambda: {"SPAMS": by_spams, "scikit-learn": by_scikit_learn}[peer](frames, n_atoms))
+    theirs, atoms = timed(lambda: {"SPAMS": by_spams, "scikit-learn": by_scikit_learn}[peer](frames, n_atoms, batch))
     goal, began = loss(atoms), time.perf_counter()
     state = OnlineState.of(first_atoms(frames, n_atoms))
     ours = time.perf_counter() - began
     for first in range(0, 400, 4):
         ours += timed(
-            lambda: list(learn_online(minibatches(frames, 512, range(first, first + 4)), state, penalty=PENALTY))
+            lambda: list(learn_online(minibatches(frames, batch, range(first, first + 4)), state, penalty=PENALTY))
         )[0]
         if (reached := loss(state.atoms)) <= goal:
             break
@@ -107,9 +108,12 @@ def sbmca_race(name, scene, method, target):
 
 def rows(options):
     lasso(*[torch.eye(2)] * 2, penalty=0.1)  # the kernel is loaded before any clock starts
-    voices = [unit_frames(speech(options, k, 8000, 40)) for k in range(len(speakers(options)))]
-    yield from median_and_worst([learning_race("speech", x, 256, "SPAMS", aim(options, 2, 50)) for x in voices])
-    yield learning_race("speech", voices[0], 256, "scikit-learn", aim(options, 10))
+    spoken = [unit_frames(speech(options, k, 8000, 40)) for k in voices(options)]
+    yield from median_and_worst([learning_race("speech", x, 256, "SPAMS", aim(options, 2)) for x in spoken])
+    if aim(options, True):
+        yield learning_race("speech", spoken[0], 256, "scikit-learn", 10)
+    else:
+        yield learning_race("speech, batches of 8192", spoken[0], 256, "SPAMS", 50, 8192)
     yield learning_race("music", unit_frames(music(options, 1, 16_000, 40), 128), 384, "SPAMS", aim(options, 2))
     yield learning_race("music", unit_frames(music(options, 0, 8000, 20), 32), 64, "SPAMS", aim(options, 2))
     paper, target = scenes.paper_scene(speech(options, 1, scenes.PAPER_RATE, 7.5)), aim(options, 1.5)

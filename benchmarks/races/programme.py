@@ -1,20 +1,20 @@
 """The linear programme beside HiGHS, SPAMS's homotopy and cvxpylayers. Times are per frame."""
 
-import cvxpy
+from importlib.util import find_spec
+
 import numpy as np
 import torch
 from common import MIXING, cast, timed
-from cvxpylayers.torch import CvxpyLayer
 from scipy.optimize import linprog
 
-from races import HEADER, aim, columns, race, spams_atoms, spams_lasso, unit_frames
+from races import HEADER, aim, columns, duration, race, spams_atoms, spams_lasso, unit_frames
 from sepkit.solvers import basis_pursuit
 
 __all__ = ["HEADER", "problems", "rows"]
 
 
 def problems(options):
-    """Frames and atoms of each scenario, in float64."""
+    """Frames and atoms of each scenario, in float64. For a GPU the frames overlap, to make a large batch."""
     heard, tests = cast(options, 0, 8000, 6)
     dictionaries = [spams_atoms(unit_frames(x), 150).double() for x in heard]
     for scenario, mixing in MIXING.items():
@@ -22,8 +22,12 @@ def problems(options):
         atoms = torch.cat(
             [torch.kron(x[None].contiguous(), own) for x, own in zip(mixing.T, dictionaries, strict=False)]
         )
-        frames = (20 * mixing @ tests[: mixing.shape[1]].double()).unflatten(1, (-1, 64)).transpose(0, 1).flatten(1)
-        yield scenario, (frames, atoms)
+        frames = (20 * mixing @ tests[: mixing.shape[1]].double()).unfold(1, 64, aim(options, 64, 8))
+        yield scenario, (frames.transpose(0, 1).flatten(1), atoms)
+
+
+def some(frames, count):
+    return frames[:: len(frames) // count][:count]
 
 
 def described(frames, atoms):
@@ -81,17 +85,18 @@ def differences(frames, atoms, count=6, step=1e-8):
     return torch.stack(directions).cpu(), torch.stack(slopes)[:, valid].sum(1).cpu(), valid
 
 
+def peer_layer(atoms):
+    import cvxpy
+    from cvxpylayers.torch import CvxpyLayer
+
+    codes, frame = cvxpy.Variable(len(atoms)), cvxpy.Parameter(atoms.shape[1])
+    matrix = cvxpy.Parameter(tuple(atoms.shape))
+    problem = cvxpy.Problem(cvxpy.Minimize(cvxpy.norm1(codes)), [codes @ matrix == frame])
+    return CvxpyLayer(problem, [frame, matrix], [codes])
+
+
 def gradient_race(frames, atoms, target):
     """The gradient of the first source's energy, with respect to both the frames and the atoms."""
-    codes, frame, matrix = (
-        cvxpy.Variable(len(atoms)),
-        cvxpy.Parameter(atoms.shape[1]),
-        cvxpy.Parameter(tuple(atoms.shape)),
-    )
-    layer = CvxpyLayer(
-        cvxpy.Problem(cvxpy.Minimize(cvxpy.norm1(codes)), [codes @ matrix == frame]), [frame, matrix], [codes]
-    )
-
     directions, slopes, valid = differences(frames, atoms)
 
     def gradients(solve, device):
@@ -99,18 +104,17 @@ def gradient_race(frames, atoms, target):
         found = torch.autograd.grad(energies(solve(*given), given[1])[valid.to(device)].sum(), given)
         return torch.cat([x.flatten().cpu() for x in found])
 
+    def error(found):
+        return f"{(directions @ found - slopes).norm() / slopes.norm():.0e}"
+
     ours, own = timed(lambda: gradients(lambda *given: basis_pursuit(*given).codes, frames.device), 2)
+    work, count = f"forward and backward, {described(frames, atoms)}", f"on {int(valid.sum())} frames"
+    if not find_spec("cvxpylayers"):
+        return work, duration(ours / len(frames)), "", "", "", "", f"gradient error {error(own)}, {count}"
+    layer = peer_layer(atoms)
     theirs, other = timed(lambda: gradients(lambda *given: layer(*given)[0], "cpu"), 2 if len(atoms) <= 300 else 1)
-    errors = [(directions @ found - slopes).norm() / slopes.norm() for found in (own, other)]
-    accuracy = f"gradient error {errors[0]:.0e} against {errors[1]:.0e}, on {int(valid.sum())} frames"
-    return race(
-        f"forward and backward, {described(frames, atoms)}",
-        ours / len(frames),
-        "cvxpylayers",
-        theirs / len(frames),
-        target,
-        accuracy,
-    )
+    accuracy = f"gradient error {error(own)} against {error(other)}, {count}"
+    return race(work, ours / len(frames), "cvxpylayers", theirs / len(frames), target, accuracy)
 
 
 def rows(options):
@@ -119,6 +123,6 @@ def rows(options):
     yield from forward_races(*large, aim(options, 50, 1000), aim(options, 5))
     yield from forward_races(*middle, None, None)
     yield from forward_races(*small, aim(options, 20, 1000), None)
-    yield from forward_races(small[0][::75], small[1], None, None)
-    for (frames, atoms), step, target in ((large, 25, 20), (small, 5, 20), (small, 75, None)):
-        yield gradient_race(frames[::step], atoms, target and aim(options, target))
+    yield from forward_races(some(small[0], 10), small[1], None, None)
+    for (frames, atoms), count, target in ((large, 30, 20), (small, 150, 20), (small, 10, None)):
+        yield gradient_race(some(frames, count), atoms, target and aim(options, target))

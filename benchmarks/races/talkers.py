@@ -19,7 +19,7 @@ def rows(options):
     )
     for work, method, mixing, models, target in (
         ("`basis_pursuit`, two channels, 200 atoms each", "basis_pursuit", stereo, small, 4),
-        ("`basis_pursuit`, two channels, default dictionaries", "basis_pursuit", stereo, default, None),
+        ("`basis_pursuit`, two channels, default dictionaries", "basis_pursuit", stereo, default, 4),
         ("`wiener`, one channel, default dictionaries", "wiener", mono, default, 8),
     ):
         seconds, result = timed(
