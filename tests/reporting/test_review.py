@@ -1,6 +1,7 @@
 """Look, listen and correct, in each browser."""
 
 import os
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -82,6 +83,25 @@ def test_the_doubtful_pulse_of_100_000_comes_first_and_the_keyboard_reaches_it(l
     assert page.settled().cursor == SECONDS and page.press(Keys.LEFT).cursor == pytest.approx(SECONDS - 0.25)
     controls = [x for x in page.all("button, select, input, [role=slider]") if x.is_displayed()]
     assert len(controls) > 40 and all(len(x.accessible_name) > 3 for x in controls)
+
+
+def test_all_that_a_report_loads_is_in_it_or_in_its_folder(long, browser):
+    page = Page(browser, long[0] / "report.html")
+    # A script is taken out again once it has loaded, and not every browser lists a file among the resources.
+    browser.execute_script("""
+        window.added = [];
+        new MutationObserver(changes => added.push(...changes.flatMap(x => [...x.addedNodes])))
+            .observe(document, {childList: true, subtree: true});
+    """)
+    page.click("#timeline", along=0.7).click("#play").click("#play")
+    addresses = browser.execute_script("""
+        const elements = [...document.querySelectorAll("*"), ...added];
+        const fetched = performance.getEntriesByType("resource").map(x => x.name);
+        return [...fetched, ...elements.flatMap(x => [x.src, x.srcset, x.matches?.("link") && x.href])].filter(Boolean);
+    """)
+    files = {x for x in addresses if not x.startswith("data:")}
+    assert files and files <= {path.as_uri() for path in long[0].glob("report_files/*.js")}
+    assert not re.search(r"@import|url\(", "".join(x.get_attribute("textContent") for x in page.all("style")))
 
 
 def test_a_report_without_its_folder_says_what_is_missing(long, browser, tmp_path):
