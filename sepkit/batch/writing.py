@@ -83,7 +83,7 @@ def write_result(
         if item.shown:
             charts = packed(separation_charts(overview, notes, summary["scores"], scorer.errors() if scorer else {}))
             (folder / results.CHARTS).write_bytes(charts)
-        summary = results.write_summary(folder, summary, stems.hashes)
+        summary = results.write_summary(folder, summary, stems.hashes | preview.hashes)
     remarks = [f"files that may have been edited are in {x}" for x in results.set_aside(item.folder) - aside]
     return Outcome(item, "done", summary, "".join(remarks), charts)
 
@@ -117,7 +117,7 @@ class _Stems:
 
     @property
     def hashes(self) -> dict[str, str]:
-        return {f"{name}.wav": writer.digest.hexdigest() for name, writer in self._writers.items()}
+        return {f"{name}.wav": writer.file.digest.hexdigest() for name, writer in self._writers.items()}
 
 
 def _request(task: Task, folder: Path, exported: str | None, whole: Recording) -> dict[str, Any]:

@@ -95,7 +95,7 @@ def read_utterances(files: list[Path], device: torch.device) -> tuple[list[Tenso
 
 def watched(run: Run, steps: Iterator[Progress], first: int, total: int) -> Iterator[Progress]:
     for progress in tqdm(steps, initial=first, total=total, unit="step", leave=False, disable=None):
-        run.board.writer.add_scalar("convergence/loss", float(progress.loss), progress.step)
+        run.board.scalar("convergence/loss", float(progress.loss), progress.step)
         if progress.step % (1 + total // 20) == 0:
             run.board.add(log_histogram("block_error/training", progress.errors), progress.step)
         yield progress
@@ -129,7 +129,7 @@ def training_of(config: dict[str, Any]) -> Training:
 def show_model(run: Run, model: SourceModel, curve: dict[str, Any]) -> None:
     """The charts that a model's file holds all that is needed for."""
     for size, error in zip(curve["sizes"], curve["errors"], strict=True):
-        run.board.writer.add_scalar("pruning/held-out error against atoms", error, size)
+        run.board.scalar("pruning/held-out error against atoms", error, size)
     (plot := pruning_curve(curve["sizes"], curve["errors"], len(model.atoms))).save(run.folder / "pruning.png")
     run.board.picture("pruning/curve", plot)
     run.board.picture("atoms/kept", atom_sheet(model.atoms))

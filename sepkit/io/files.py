@@ -6,7 +6,7 @@ import threading
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -54,6 +54,25 @@ def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
 def sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+class HashedFile:
+    """A new file that is written from start to end. `digest` is its SHA-256 so far."""
+
+    def __init__(self, path: Path) -> None:
+        self._file, self.digest = path.open("wb"), hashlib.sha256()
+
+    def write(self, *parts: bytes | bytearray | memoryview) -> None:
+        for part in parts:
+            self.digest.update(part)
+            self._file.write(part)
+        if hasattr(os, "posix_fadvise"):
+            # The disk starts now, and not at the final sync; and a long file does not fill the cache.
+            with suppress(OSError):
+                os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+    def close(self) -> None:
+        self._file.close()
 
 
 def in_background(work: Callable[[], Value]) -> Future[Value]:

@@ -1,6 +1,7 @@
 """Tables as text: split a user's into cells, and write a result's events.csv, bursts.csv and labels.txt."""
 
 import csv
+import io
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -41,15 +42,22 @@ def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[objec
         table.writerows(map(as_text, row) for row in rows)
 
 
+def _cell(name: str) -> str:
+    csv.writer(line := io.StringIO()).writerow([as_text(name)])
+    return line.getvalue().removesuffix("\r\n")
+
+
 def write_events(folder: Path, events: Events, bursts: list[Burst]) -> None:
     shown = events.rows[["time_s", "kind", "gain", "confidence", "burst", "given"]]
-    parts = (shown[first : first + 2**16].tolist() for first in range(0, len(events), 2**16))
-    rows = (
-        (f"{time:.6f}", events.names[kind], f"{gain:.5g}", f"{sure:.4f}", burst, int(given))
-        for part in parts
-        for time, kind, gain, sure, burst, given in part
-    )
-    write_table(folder / "events.csv", ("time_s", "template", "gain", "confidence", "burst", "given"), rows)
+    cells = [_cell(name) for name in events.names]
+    # A long recording has too many rows to look at each number as `write_table` does.
+    with (folder / "events.csv").open("w", encoding="utf-8", errors="replace", newline="") as file:
+        file.write("time_s,template,gain,confidence,burst,given\r\n")
+        for first in range(0, len(events), 2**16):
+            file.writelines(
+                f"{time:.6f},{cells[kind]},{gain:.5g},{sure:.4f},{burst},{given:d}\r\n"
+                for time, kind, gain, sure, burst, given in shown[first : first + 2**16].tolist()
+            )
     write_table(
         folder / "bursts.csv",
         (

@@ -2,26 +2,28 @@
 
 import io
 import struct
+import wave
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from PIL import Image, ImageDraw
+from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import HistogramProto, Summary
 from tensorboard.plugins.histogram.metadata import create_summary_metadata
 from torch import Tensor
 from torch.nn import functional
-from torch.utils.tensorboard import SummaryWriter
-from torch.utils.tensorboard import summary as summaries
 
 from sepkit.methods.protocol import Notes
+from sepkit.reporting.event_file import EventFile
 from sepkit.reporting.overview import Overview
 
 MOST_ATOMS, CELL = 64, (120, 48)
 MOST_POINTS = 200
 LOG_RANGE, N_BINS = (-9.0, 0.0), 90
 """An error per sample lies between float32's rounding and full scale. Three bins make one of TensorBoard's thirty."""
+HISTOGRAM_BINS = 60
 TRACE = 1e-9
 HEADER = struct.Struct("<II")
 
@@ -36,7 +38,7 @@ def atom_sheet(atoms: Tensor) -> Image.Image:
     atoms = atoms.detach()[:: -(-len(atoms) // MOST_ATOMS)].cpu()
     across = min(8, len(atoms))
     (width, height), atoms = (x * (8 // across) for x in CELL), functional.normalize(atoms, torch.inf, eps=1e-30)
-    sheet = Image.new("RGB", (across * width, -(-len(atoms) // across) * height), "white")
+    sheet = Image.new("P", (across * width, -(-len(atoms) // across) * height), (255, 255, 255))
     pen, places = ImageDraw.Draw(sheet), torch.linspace(3, width - 3, atoms.shape[1], device="cpu")
     for k, atom in enumerate(atoms):
         points = torch.stack([places + k % across * width, (k // across + 0.5 - 0.45 * atom) * height], 1)
@@ -71,16 +73,32 @@ def log_histogram(tag: str, errors: Tensor, about: str = "") -> Summary:
     return Summary(value=[Summary.Value(tag=tag, histo=bins, metadata=described)])
 
 
+def _scalar(tag: str, value: float) -> Summary:
+    return Summary(value=[Summary.Value(tag=printable(tag), simple_value=value)])
+
+
 def _picture(tag: str, image: Image.Image) -> Summary:
-    pixels = torch.frombuffer(bytearray(image.convert("RGB").tobytes()), dtype=torch.uint8)
-    return summaries.image(tag, pixels.view(image.height, image.width, 3), dataformats="HWC")
+    image.save(file := io.BytesIO(), "PNG", compress_level=1)
+    shown = Summary.Image(height=image.height, width=image.width, colorspace=3, encoded_image_string=file.getvalue())
+    return Summary(value=[Summary.Value(tag=printable(tag), image=shown)])
+
+
+def _sound(tag: str, samples: Tensor, rate: int) -> Summary:
+    with wave.open(file := io.BytesIO(), "wb") as sound:
+        sound.setparams((1, 2, rate, len(samples), "NONE", ""))
+        sound.writeframes((32_767 * samples).short().numpy().tobytes())
+    layout = {"sample_rate": rate, "num_channels": 1, "length_frames": len(samples), "content_type": "audio/wav"}
+    heard = Summary.Audio(encoded_audio_string=file.getvalue(), **layout)
+    return Summary(value=[Summary.Value(tag=printable(tag), audio=heard)])
 
 
 def score_charts(scores: Mapping[str, Any] | None) -> Iterator[Chart]:
     """The SNR after each stage, and which stage each step is."""
     for step, (stage, stems) in enumerate(scores["snr_db_by_stage"].items() if scores else []):
-        yield from ((step, summaries.scalar(f"snr_db/{stem}", value)) for stem, value in stems.items())
-        yield step, summaries.text("stage", stage)
+        from torch.utils.tensorboard.summary import text  # slow to import, and most runs have no scores
+
+        yield from ((step, _scalar(f"snr_db/{stem}", value)) for stem, value in stems.items())
+        yield step, text("stage", stage)
 
 
 def separation_charts(
@@ -89,7 +107,7 @@ def separation_charts(
     """Steps count a method's stages and iterations. `errors` is each stem's per-block error at each stage."""
     for name, curve in overview.curves.items():
         for step in range(0, len(curve), 1 + len(curve) // MOST_POINTS):
-            yield step, summaries.scalar(f"convergence/{name}", curve[step])
+            yield step, _scalar(f"convergence/{name}", curve[step])
     yield 0, log_histogram("block_misfit/model", torch.cat(overview.misfits))
     steps = "; ".join(f"{step}: {stage}" for step, stage in enumerate(scores["snr_db_by_stage"] if scores else []))
     for stem, stages in errors.items():
@@ -97,9 +115,9 @@ def separation_charts(
     yield from score_charts(scores)
     shapes = {f"templates {stage}": torch.cat([x for _, x in own]) for stage, own in notes.templates.items()}
     yield from ((0, _picture(f"atoms/{name}", atom_sheet(x))) for name, x in (notes.atoms | shapes).items() if len(x))
-    for name, colours, audio in zip(overview.names, overview.spectrograms(), overview.playable(), strict=True):
-        yield 0, summaries.image(f"spectrogram/{name}", colours, dataformats="HWC")
-        yield 0, summaries.audio(f"audio/{name}", functional.pad(audio, (0, 1)), overview.rate)
+    for name, picture, audio in zip(overview.names, overview.spectrograms(), overview.playable(), strict=True):
+        yield 0, _picture(f"spectrogram/{name}", picture)
+        yield 0, _sound(f"audio/{name}", audio, overview.rate)
 
 
 def packed(charts: Iterable[Chart]) -> bytes:
@@ -111,18 +129,22 @@ class Board:
     """One run's event file."""
 
     def __init__(self, folder: Path) -> None:
-        self.writer = SummaryWriter(str(folder))
+        self._file = EventFile(folder)
 
     def close(self) -> None:
-        self.writer.close()
+        self._file.close()
 
     def add(self, chart: Summary, step: int = 0) -> None:
-        assert self.writer.file_writer
-        self.writer.file_writer.add_summary(chart, step)
+        self._file.add(Event(step=step, summary=chart))
+
+    def scalar(self, tag: str, value: float, step: int = 0) -> None:
+        self.add(_scalar(tag, value), step)
 
     def histogram(self, tag: str, values: Tensor, step: int = 0) -> None:
+        from torch.utils.tensorboard.summary import histogram  # slow to import, and only training needs it
+
         if len(values := values[values.isfinite()]):
-            self.writer.add_histogram(tag, values.cpu(), step)
+            self.add(histogram(tag, values.cpu(), HISTOGRAM_BINS), step)
 
     def picture(self, tag: str, image: Image.Image, step: int = 0) -> None:
         self.add(_picture(tag, image), step)

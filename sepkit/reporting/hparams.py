@@ -48,7 +48,7 @@ def write_row(
     board.add(_summary(metadata.SESSION_END_INFO_TAG, session_end_info=end))
     for name, figure in figures.items():
         if math.isfinite(figure):
-            board.writer.add_scalar(printable(name), figure)
+            board.scalar(name, figure)
 
 
 def write_columns(

@@ -1,12 +1,16 @@
 """A picture and an excerpt of every signal in a separation, gathered block by block in bounded memory."""
 
-import torch
-from torch import Tensor
-from torch.nn import functional
+import math
+from functools import cache
 
-from sepkit.dsp.framing import cut_at, fade
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from sepkit.dsp.framing import fade
 from sepkit.dsp.metrics import block_errors
-from sepkit.dsp.tensors import indices
+from sepkit.dsp.tensors import chunk_rows, indices
 from sepkit.pipeline.streaming import Piece
 
 COLUMNS, ROWS = 960, 128
@@ -14,8 +18,9 @@ RANGE_DB = 75.0
 FRAME = 2 * ROWS
 LONGEST_HOP = FRAME * 5 // 8
 """Frames this far apart, each tapered over the rest of its length, lose at most 6 dB of a click between them."""
-FRAMES_AT_ONCE = 1024
-"""Few enough to stay in the processor's cache."""
+TAIL = 2 * FRAME
+"""Samples kept from a piece, for the frames that end in the next."""
+LEAST = 1e-30
 EXCERPT_S = 10.0
 EXCERPT_SAMPLES = 2_000_000
 """Over all signals, which keeps TensorBoard's files small."""
@@ -44,19 +49,20 @@ class Overview:
         self.misfits: list[Tensor] = []
         self.curves: dict[str, list[float]] = {}
         self.excerpt_start, self._heard_pulses, self._channel = 0, False, 0
-        self.peaks = self.excerpt = self._powers = self._energies = torch.zeros(0, device="cpu")
+        self.peaks = self.excerpt = self._bels = self._energies = self._tails = torch.zeros(0, device="cpu")
         self._frames_per_column = -(-length // (COLUMNS * LONGEST_HOP))
         self._frames_done = 0
-        self._tails: list[Tensor] = []
 
     def add(self, piece: Piece) -> None:
         parts = piece.parts
         signals = [piece.audio, *parts.stems.values()]
         if not self.names:
-            self.names, self._channel = ["input", *parts.stems], int(piece.audio.std(-1, correction=0).argmax())
-            self.channels, self._tails = [len(x) for x in signals], [x[:, :0].cpu() for x in signals]
+            self.names = ["input", *parts.stems]
+            self._channel = int(piece.audio.std(-1, correction=0).argmax()) if len(piece.audio) > 1 else 0
+            self.channels = [len(x) for x in signals]
             self.peaks = torch.zeros(len(signals), COLUMNS, device="cpu")
-            self._powers = torch.zeros(len(signals), COLUMNS, ROWS, dtype=torch.float64, device="cpu")
+            self._tails = torch.zeros(sum(self.channels), TAIL, device="cpu")
+            self._bels = torch.full((len(signals), COLUMNS, ROWS), -torch.inf, device="cpu")
             self._energies = torch.zeros(len(signals), dtype=torch.float64, device="cpu")
         self.curves = self.curves or parts.curves
         self.misfits.append(block_errors(parts.misfit, self.rate, self.length))
@@ -70,23 +76,31 @@ class Overview:
 
     def _add_spectra(self, signals: list[Tensor], start: int, peaks: list[float]) -> None:
         """Take every frame that ends in this piece. Those that begin before it use the tail of the last."""
-        stop, total = start + signals[0].shape[-1], COLUMNS * self._frames_per_column
-        hop = self.length / total
+        length, tails = signals[0].shape[-1], self._tails.split(self.channels)
+        # Squares are taken at unit level, where they neither overflow nor vanish.
+        levels = [max(LEAST, peak, float(tail.abs().max())) for peak, tail in zip(peaks, tails, strict=True)]
+        joined = signals[0].new_empty(len(self._tails), TAIL + length + FRAME)
+        joined[:, :TAIL].copy_(torch.cat([tail / level for tail, level in zip(tails, levels, strict=True)]))
+        joined[:, -FRAME:].zero_()
+        bodies = joined[:, TAIL:-FRAME].split(self.channels)
+        for signal, level, body in zip(signals, levels, bodies, strict=True):
+            torch.mul(signal, 1 / level, out=body)
+        self._tails = torch.cat([self._tails, torch.cat([x[:, -TAIL:] for x in signals]).cpu()], 1)[:, -TAIL:]
+        squares = self._energies.new_tensor(levels).square()
+        self._energies += torch.stack([x.norm(dim=1).square().mean() for x in bodies]).cpu() * squares
+
+        total = COLUMNS * self._frames_per_column
+        hop, stop = self.length / total, start + length
         upto = total if stop == self.length else max(self._frames_done, int((stop - FRAME // 2) / hop))
-        numbers = self._frames_done + indices(upto - self._frames_done, self.peaks)
-        firsts = ((numbers.double() + 0.5) * hop).long() - FRAME // 2 - start + self._tails[0].shape[-1]
-        columns, self._frames_done = numbers // self._frames_per_column, upto
-        for k, (signal, peak) in enumerate(zip(signals, peaks, strict=True)):
-            joined = torch.cat([self._tails[k].to(signal.device), signal], -1)
-            peak = max(peak, float(joined[:, : 2 * FRAME].abs().max()))
-            self._tails[k] = joined[:, -2 * FRAME :].cpu().clone()
-            if peak > 1e-30:  # squares are taken at unit level, where they neither overflow nor vanish
-                joined /= peak
-                self._energies[k] += float(joined[:, start - stop :].square().sum()) * peak**2 / len(signal)
-                if len(firsts):
-                    greatest = _greatest_powers(joined, firsts.to(signal.device), columns.to(signal.device))
-                    own = self._powers[k, int(columns[0]) :][: len(greatest)]
-                    torch.maximum(own, greatest.cpu().double() * peak**2, out=own)
+        numbers, self._frames_done = np.arange(self._frames_done, upto), upto
+        if len(numbers):
+            firsts = ((numbers + 0.5) * hop).astype("i8") - FRAME // 2 - start + TAIL
+            columns = numbers // self._frames_per_column
+            powers = _greatest_powers(joined, firsts, columns - columns[0]).split(self.channels, 1)
+            powers = torch.stack([x.amax(1) if x.shape[1] > 1 else x[:, 0] for x in powers])
+            bels = powers.clamp_(min=LEAST).log10_().cpu().add_(squares.log10().float()[:, None, None])
+            own = self._bels[:, columns[0] : columns[-1] + 1]
+            torch.maximum(own, bels, out=own)
 
     def _keep_excerpt(self, signals: list[Tensor], piece: Piece) -> None:
         events = piece.parts.events
@@ -104,12 +118,17 @@ class Overview:
 
     def shades(self) -> Tensor:
         """(n_signals, ROWS, COLUMNS) levels from 0 to 1, on one scale for all signals, with the highs at the top."""
-        relative = (self._powers / self._powers.max().clamp(min=1e-100)).float().clamp_(min=10 ** (-RANGE_DB / 10))
-        return relative.log10_().mul_(10 / RANGE_DB).add_(1).mT.flip(1)
+        top = max(float(self._bels.amax()), 2 * math.log10(LEAST))
+        return (self._bels - top).mul_(10 / RANGE_DB).add_(1).clamp_(min=0).flip(2).mT
 
-    def spectrograms(self) -> Tensor:
-        """(n_signals, ROWS, COLUMNS, 3) the shades in colour."""
-        return coloured(self.shades())
+    def spectrograms(self, *narrowings: int) -> list[Image.Image]:
+        """The shades in colour; and then again for each narrowing, with that many columns made one."""
+        shades = self.shades().mT.mul_(255).numpy().astype("u1")
+        sheets = [shades, *(shades.reshape(len(shades), -1, count, ROWS).max(2) for count in narrowings)]
+        pictures = [Image.fromarray(x).transpose(Image.Transpose.TRANSPOSE) for sheet in sheets for x in sheet]
+        for picture in pictures:
+            picture.putpalette(_colours())
+        return pictures
 
     def playable(self) -> Tensor:
         """The excerpts, all scaled by one factor to peak just under full scale."""
@@ -120,21 +139,27 @@ def _peaks(signal: Tensor, cell: int) -> Tensor:
     """The greatest magnitude on any channel in each run of samples, of which the last may be shorter."""
     whole = signal.shape[-1] // cell * cell
     runs = [signal[:, :whole].reshape(len(signal), -1, cell), signal[:, None, whole:]]
-    return torch.cat([torch.maximum(x.amax(2), -x.amin(2)).amax(0) for x in runs if x.numel()])
+    sizes = torch.cat([torch.maximum(x.amax(2), -x.amin(2)) for x in runs if x.numel()], 1)
+    return sizes.amax(0) if len(sizes) > 1 else sizes[0]
 
 
-def _greatest_powers(signal: Tensor, firsts: Tensor, columns: Tensor) -> Tensor:
-    """(n_columns, ROWS) over all channels, and over the frames that begin at `firsts`, from their first column on."""
-    window, columns = fade(FRAME, FRAME - LONGEST_HOP, signal), columns - columns[0]
-    greatest, count = signal.new_zeros(int(columns[-1]) + 1, ROWS), max(1, FRAMES_AT_ONCE // len(signal))
-    for starts, places in zip(firsts.split(count), columns.split(count), strict=True):
-        squares = torch.view_as_real(torch.fft.rfft(cut_at(signal, starts, FRAME).mul_(window))).square_()
-        powers = (squares[..., 1:, 0] + squares[..., 1:, 1]).amax(1)
+def _greatest_powers(rows: Tensor, firsts: np.ndarray, columns: np.ndarray) -> Tensor:
+    """(n_columns, n_rows, ROWS) over each column's frames, which begin at `firsts` in every row."""
+    window, frames = fade(FRAME, FRAME - LONGEST_HOP, rows), rows.flatten().unfold(0, FRAME, 1)
+    starts = torch.as_tensor(firsts[:, None] + rows.shape[1] * np.arange(len(rows)), device=rows.device)
+    greatest, count = rows.new_zeros(columns[-1] + 1, len(rows) * FRAME), chunk_rows(2 * len(rows) * FRAME, rows)
+    for own, places in zip(starts.split(count), torch.as_tensor(columns, device=rows.device).split(count), strict=True):
+        squares = torch.view_as_real(torch.fft.rfft(frames.index_select(0, own.flatten()).mul_(window))).square_()
+        # Every other sum is a power. Taking all of them is faster than striding.
+        powers = (squares.flatten(1)[:, 1:-1] + squares.flatten(1)[:, 2:]).view(len(own), -1)
         greatest.scatter_reduce_(0, places[:, None].expand_as(powers), powers, "amax")
-    return greatest
+    return greatest.view(-1, len(rows), FRAME)[..., 1::2]
 
 
-def coloured(values: Tensor) -> Tensor:
-    """Values from 0 to 1 as (..., 3) bytes."""
-    table = functional.interpolate(values.new_tensor(PALETTE).T[None], 256, mode="linear", align_corners=True)[0].T
-    return functional.embedding((255 * values.clamp(0, 1)).int(), table.to(torch.uint8).contiguous())
+@cache
+def _colours() -> bytes:
+    """Red, green and blue for each of 256 shades."""
+    places = np.linspace(0, 255, len(PALETTE))
+    return (
+        np.stack([np.interp(np.arange(256), places, x) for x in zip(*PALETTE, strict=True)], 1).astype("u1").tobytes()
+    )

@@ -15,7 +15,6 @@ from urllib.parse import quote
 import jinja2
 import numpy as np
 from PIL import Image
-from torch import Tensor
 from torch.nn import functional
 
 from sepkit.dsp.events import LEAST_CONFIDENCE, Burst, Events
@@ -25,7 +24,7 @@ from sepkit.pulses.listed.stage import UNNAMED
 from sepkit.reporting import words
 from sepkit.reporting.clock import MOST_STEPS, STEPS_S, clock, ticks
 from sepkit.reporting.command import command_for
-from sepkit.reporting.overview import COLUMNS, PALETTE, RANGE_DB, Overview, coloured
+from sepkit.reporting.overview import COLUMNS, PALETTE, RANGE_DB, Overview
 from sepkit.reporting.preview import Preview
 
 TEMPLATES = Path(__file__).with_name("templates")
@@ -35,6 +34,7 @@ COLOURS = ("#1f86c9", "#d55e00", "#009e73", "#c06699", "#b07d00", "#8873e0", "#7
 MOST_BURSTS, MOST_TEMPLATES = 500, 16
 NARROWING = 4
 """Columns that make one in a narrow window's spectrogram. A browser would average them, and dim a short event."""
+_MOVES, _STROKES = [f"M{x}.5 " for x in range(COLUMNS)], [f"{-height}V{height}" for height in range(51)]
 
 
 @dataclass(frozen=True)
@@ -64,15 +64,16 @@ def _script() -> dict[str, str]:
     return {"text": text, "hash": base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}
 
 
-def _picture(shades: Tensor) -> str:
-    Image.fromarray(coloured(shades).numpy()).save(buffer := io.BytesIO(), "JPEG", quality=85)
+def _picture(image: Image.Image) -> str:
+    image.convert("RGB").save(buffer := io.BytesIO(), "JPEG", quality=85)
     return f"data:image/jpeg;base64,{base64.b64encode(buffer.getbuffer()).decode()}"
 
 
 def _signals(overview: Overview, notes: Notes) -> list[dict[str, Any]]:
     """The input and the stems. Each waveform fills its own height, so that a quiet one shows."""
     roles = [("Before", "The recording as it came in."), *(words.role(name, notes) for name in overview.names[1:])]
-    peaks, powers, shades = overview.peaks.amax(1, keepdim=True), overview.mean_squares(), overview.shades()
+    peaks, powers = overview.peaks.amax(1, keepdim=True), overview.mean_squares()
+    pictures = list(map(_picture, overview.spectrograms(NARROWING)))
     heights = (overview.peaks / peaks.clamp(min=1e-30) * 50).ceil().int().tolist()
     return [
         {
@@ -80,9 +81,9 @@ def _signals(overview: Overview, notes: Notes) -> list[dict[str, Any]]:
             "name": name,
             "label": label,
             "about": f"{about} {words.level(powers[k], float(peaks[k]), powers[0] if k else None)}",
-            "waveform": "".join(f"M{x}.5 {-height}V{height}" for x, height in enumerate(heights[k]) if height),
-            "wide": _picture(shades[k]),
-            "narrow": _picture(shades[k].unflatten(1, (-1, NARROWING)).amax(2)),
+            "waveform": "".join([_MOVES[x] + _STROKES[height] for x, height in enumerate(heights[k]) if height]),
+            "wide": pictures[k],
+            "narrow": pictures[len(roles) + k],
         }
         for k, (name, (label, about)) in enumerate(zip(overview.names, roles, strict=True))
     ]
@@ -91,7 +92,7 @@ def _signals(overview: Overview, notes: Notes) -> list[dict[str, Any]]:
 def _lanes(events: Events, start_s: float, seconds: float) -> list[dict[str, Any]]:
     columns = ((events.rows["time_s"] - start_s) / seconds * COLUMNS).astype(int).clip(0, COLUMNS - 1)
     own = {name: columns[events.rows["kind"] == kind] for kind, name in enumerate(events.names)}
-    return [{"name": name, "count": len(x), "columns": np.unique(x).tolist()} for name, x in own.items()]
+    return [{"name": name, "count": len(x), "columns": np.bincount(x).nonzero()[0].tolist()} for name, x in own.items()]
 
 
 def _shapes(notes: Notes, rate: int) -> list[dict[str, Any]]:
@@ -100,7 +101,7 @@ def _shapes(notes: Notes, rate: int) -> list[dict[str, Any]]:
         for kind, (name, waves) in enumerate(own[:MOST_TEMPLATES]):
             wave = functional.pad(waves[waves.norm(dim=1).argmax()].cpu(), (0, longest - waves.shape[-1]))
             heights = (wave / wave.abs().max().clamp(min=1e-30) * -45).round()[:: 1 + longest // 4000].int().tolist()
-            points = " ".join(f"{x},{y}" for x, y in enumerate(heights))
+            points = " ".join([f"{x},{y}" for x, y in enumerate(heights)])
             drawn = {"points": points, "width": len(heights), "ms": 1000 * longest / rate}
             shapes.append({"stage": stage, "kind": kind, "name": name, **drawn})
     return shapes

@@ -6,6 +6,7 @@ reads them back.
 """
 
 import base64
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from sepkit.dsp.tensors import chunk_rows
+from sepkit.io.files import HashedFile
 from sepkit.io.results import REPORT_FILES
 from sepkit.pipeline.streaming import Piece
 
@@ -25,8 +28,13 @@ BASE = 215
 MIDDLE = (BASE + 1) // 2
 STEPS_PER_OCTAVE = 6
 SILENT = 1
-BLOCKS_AT_ONCE = 2**12
-"""Few enough to stay in the processor's cache."""
+
+
+def _leaps(blocks: Tensor) -> Tensor:
+    """The greatest difference within each block. A row of 64 is reduced far faster than one of 63."""
+    differences = torch.zeros_like(blocks)
+    torch.sub(blocks[:, 1:], blocks[:, :-1], out=differences[:, 1:])
+    return differences.abs_().amax(1)
 
 
 def encoded(signal: Tensor) -> tuple[float, bytes]:
@@ -38,14 +46,14 @@ def encoded(signal: Tensor) -> tuple[float, bytes]:
     """
     if spare := -signal.shape[-1] % BLOCK:
         signal = functional.pad(signal, (0, spare), "replicate")
-    blocks = signal.reshape(-1, BLOCK)
-    leaps = torch.cat([x.diff().abs_().amax(1) for x in blocks.split(BLOCKS_AT_ONCE)])
+    blocks, at_once = signal.reshape(-1, BLOCK), chunk_rows(2 * BLOCK, signal)
+    leaps = torch.cat([_leaps(x) for x in blocks.split(at_once)])
     least = torch.maximum(leaps / (MIDDLE - 2), blocks[:, 0].abs() / (BASE**2 // 2 - 1))
     top = least.max().clamp(min=1e-25)
     sizes = ((least / top).log2() * STEPS_PER_OCTAVE).ceil().add(BASE).clamp(SILENT, BASE)
     steps = top * ((sizes - BASE) / STEPS_PER_OCTAVE).exp2()
     codes = [sizes.to(torch.uint8)]
-    for rows in (sizes > SILENT).nonzero()[:, 0].split(BLOCKS_AT_ONCE):
+    for rows in (sizes > SILENT).nonzero()[:, 0].split(at_once):
         whole = blocks.index_select(0, rows).div_(steps[rows, None]).round_()
         first = whole[:, :1].int() + BASE**2 // 2
         digits = (first // BASE + 1, first % BASE + 1, whole.diff().add_(MIDDLE).short())
@@ -57,17 +65,26 @@ def encoded(signal: Tensor) -> tuple[float, bytes]:
 def _sum_to(stems: list[Tensor], audio: Tensor) -> bool:
     if any(stem.shape != audio.shape for stem in stems):
         return False
-    left = audio - stems[0]
-    for stem in stems[1:]:
-        left -= stem
-    return bool(left.abs_().max() <= 1e-5 * torch.maximum(audio.max(), -audio.min()))
+    errors, peaks, count = [], [], chunk_rows(2 * len(audio), audio)
+    for heard, first, *others in zip(*(x.split(count, 1) for x in (audio, *stems)), strict=True):
+        left = heard - first
+        for other in others:
+            left -= other
+        errors.append(left.abs_().amax())
+        peaks.append(heard.abs().amax())
+    return bool(torch.stack(errors).amax() <= 1e-5 * torch.stack(peaks).amax())
 
 
 class Preview:
-    """Writes the pieces of one recording below a result's folder. The input is left out where the stems sum to it."""
+    """Writes the pieces of one recording below a result's folder. The input is left out where the stems sum to it.
+
+    Attributes:
+        hashes: The SHA-256 of each script, by its name in the result.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder / REPORT_FILES
+        self.hashes: dict[str, str] = {}
         self._pieces: list[dict[str, Any]] = []
         self._waiting, self._part = bytearray(), 0
 
@@ -88,11 +105,11 @@ class Preview:
 
     def _write_part(self) -> None:
         self._folder.mkdir(exist_ok=True)
-        with (self._folder / f"{self._part}.js").open("wb") as file:
+        with closing(HashedFile(self._folder / f"{self._part}.js")) as file:
             # The byte-order mark overrules whatever encoding a page or a web server names.
-            file.write('\ufeffdocument.currentScript.samples = "'.encode("utf-16-le"))
-            file.write(self._waiting)
-            file.write('";\n'.encode("utf-16-le"))
+            head, foot = (x.encode("utf-16-le") for x in ('\ufeffdocument.currentScript.samples = "', '";\n'))
+            file.write(head, self._waiting, foot)
+        self.hashes[f"{REPORT_FILES}/{self._part}.js"] = file.digest.hexdigest()
         self._waiting, self._part = bytearray(), self._part + 1
 
     def described(self) -> dict[str, Any]:

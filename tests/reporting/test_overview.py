@@ -60,7 +60,7 @@ def test_the_pictures_and_the_preview_are_the_same_from_a_second_device(tmp_path
     def made(audio):
         preview = Preview(tmp_path)
         preview.add(Piece(0, audio, Parts({"half": audio / 2}, audio)))
-        return overview_of(audio, cuts=(2000,)).spectrograms().numpy().tobytes(), preview.described()
+        return [x.tobytes() for x in overview_of(audio, cuts=(2000,)).spectrograms()], preview.described()
 
     with SecondDevice():
         far = made(audio.to(FAR))

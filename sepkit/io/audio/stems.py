@@ -1,13 +1,12 @@
 """Write stems."""
 
-import hashlib
-import os
 import struct
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 from torch import Tensor
+
+from sepkit.io.files import HashedFile
 
 LARGEST_WAV = 2**32 - 2**16
 
@@ -16,7 +15,7 @@ class StemWriter:
     """A 32-bit float WAV of known length, as RF64 past 4 GB. `bext` is the body of a chunk with its timecode.
 
     libsndfile stamps float files with the time, so equal samples would not give equal files; and it
-    reports a full disk as a bare "system error". `digest` is the SHA-256 of what has been written.
+    reports a full disk as a bare "system error".
     """
 
     def __init__(self, path: Path, rate: int, n_channels: int, length: int, bext: bytes | None = None) -> None:
@@ -35,17 +34,11 @@ class StemWriter:
         else:
             sizes = struct.pack("<4sIQQQI", b"ds64", 28, size + 74 + len(extra), size, length, 0)
             header = b"RF64\xff\xff\xff\xffWAVE" + sizes + layout + b"data\xff\xff\xff\xff"
-        self.file, self.digest = path.open("wb"), hashlib.sha256(header)
+        self.file = HashedFile(path)
         self.file.write(header)
 
     def write(self, samples: Tensor) -> None:
-        data = np.ascontiguousarray(samples.T.cpu().numpy(), "<f4").data
-        self.digest.update(data)
-        self.file.write(data)
-        if hasattr(os, "posix_fadvise"):
-            # The disk starts now, and not at the final sync; and a long stem does not fill the cache.
-            with suppress(OSError):
-                os.posix_fadvise(self.file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        self.file.write(np.ascontiguousarray(samples.T.cpu().numpy(), "<f4").data)
 
     def close(self) -> None:
         self.file.close()
