@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -12,6 +13,7 @@ from sepkit.dsp.framing import blur
 from sepkit.dsp.lockstep import batched
 from sepkit.dsp.ragged import Ragged, each
 from sepkit.dsp.tensors import add_at, indices, ramp
+from sepkit.pulses.series import to_device
 
 SHORTEST_S, LONGEST_S = 0.001, 30.0
 BIN = 0.004
@@ -73,11 +75,14 @@ class Rhythm:
     def of(times: list[Tensor], durations: list[float]) -> "list[Rhythm]":
         return rhythms(torch.cat(times), Ragged.of(times), durations)
 
-    @classmethod
-    def with_gaps(cls, gaps: Tensor) -> "Rhythm":
-        """That of a source which goes on repeating these few intervals."""
-        times = gaps[:REACH].double().repeat(2 * FEWEST_IN_RHYTHM).cumsum(0)
-        return cls.of(times, float(times[-1])) if len(gaps) else cls()
+    @staticmethod
+    @batched(lambda _, like: like.device)
+    def with_gaps(gaps: list[np.ndarray], like: list[Tensor]) -> "list[Rhythm]":
+        """That of a source which goes on repeating these few intervals, on the device of `like`."""
+        trains = [np.tile(x[:REACH], 2 * FEWEST_IN_RHYTHM).cumsum(dtype=float) for x in gaps]
+        owner = np.repeat(np.arange(len(trains)), [len(x) for x in trains])
+        times, rows = (torch.as_tensor(x, device=like[0].device) for x in (np.concatenate(trains), owner))
+        return rhythms(times, Ragged(rows, len(trains)), [float(x[-1]) if len(x) else 1.0 for x in trains])
 
 
 def rhythms(times: Tensor, rows: Ragged, durations: Sequence[float]) -> list[Rhythm]:
@@ -162,29 +167,31 @@ def _expected(known: Sequence[Rhythm], times: Tensor, rows: Ragged, support: Ten
     return rate
 
 
-def same_beat(times: Tensor, gaps: Tensor, precision: float) -> float:
-    """Log-likelihood ratio of the intervals for being an example's `gaps`, or two of them, against any others.
+def same_beat(times: Tensor, rows: Ragged, gaps: Sequence[np.ndarray], precision: float) -> list[float]:
+    """Each recording's log-likelihood ratio for its intervals being its example's `gaps`, or two of them.
 
     The source may have run at another rate in the example, which bounds the cost of differing.
     """
-    if len(times) < 2 or not len(gaps):
-        return 0.0
-    wanted = torch.cat([gaps[:8], gaps[:8] + gaps.roll(1)[:8]])
-    width = (precision / wanted).clamp(min=0.015)
-    ratios = (torch.exp(-(times.diff()[:, None] / wanted).log().abs() / width) / (2 * width)).amax(1)
-    same = math.exp(float((0.5 * ratios + 0.3).log().sum().clamp(max=MOST_FOR_THE_BEAT)))
-    return math.log(OTHER_RATE + (1 - OTHER_RATE) * same)
+    if not any(map(len, gaps)):
+        return [0.0] * rows.count
+    wanted = to_device([np.concatenate([x[:8], x[:8] + np.roll(x, 1)[:8]]) for x in gaps], times, math.nan)[rows.owner]
+    width, steps = (precision / wanted).clamp(min=0.015), rows.steps(times, math.nan)
+    ratios = (torch.exp(-(steps[:, None] / wanted).log().abs() / width) / (2 * width)).nan_to_num(0).amax(1)
+    sums = rows.sum((0.5 * ratios + 0.3).log() * steps.isfinite()).clamp(max=MOST_FOR_THE_BEAT).tolist()
+    return [
+        math.log(OTHER_RATE + (1 - OTHER_RATE) * math.exp(same)) if len(own) else 0.0
+        for same, own in zip(sums, gaps, strict=True)
+    ]
 
 
-def regularity(times: Tensor, precision: float) -> float:
-    """Log-likelihood ratio of the intervals for a beat, with skips or a limp, against no rhythm at all."""
-    gaps = times.diff()
-    if len(gaps) < 3:
-        return 0.0
-    beats = gaps / gaps.median()
-    off = (beats - beats.round().clamp(1, 3)).abs() * beats.round().clamp(1, 3) ** 0.5
-    off = torch.stack([off, (gaps / gaps.roll(2)).log().abs() * 1.5]).clamp(max=1)
-    widths = (0.002 * 2.0 ** indices(7, times)).clamp(min=precision / float(gaps.median()))
-    ratios = 0.75 * torch.exp(-off[..., None] / widths) / (2 * widths) + 0.25
-    ratios = ratios.log()
-    return max(0.0, float((ratios.sum(1) - ratios.amax(1).clamp(min=0)).max()))
+def regularity(times: Tensor, rows: Ragged, precision: float) -> Tensor:
+    """Each recording's log-likelihood ratio for a beat, with skips or a limp, against no rhythm at all."""
+    gaps, counts = rows.padded(times, math.nan, 2).diff(), rows.sizes[:, None] - 1
+    usual = gaps.nanmedian(1, keepdim=True).values
+    beats = gaps / usual
+    whole = beats.round().clamp(1, 3)
+    last_but_one = gaps.gather(1, (indices(gaps.shape[1], gaps) - 2) % counts.clamp(min=1))
+    off = torch.stack([(beats - whole).abs() * whole.sqrt(), (gaps / last_but_one).log().abs() * 1.5]).clamp(max=1)
+    widths = (0.002 * 2.0 ** ramp(7, times)).maximum(precision / usual[..., None])
+    ratios = (0.75 * torch.exp(-off[..., None] / widths) / (2 * widths) + 0.25).log().nan_to_num(0)
+    return (ratios.sum(2) - ratios.amax(2).clamp(min=0)).amax((0, 2)).clamp(min=0) * (rows.sizes > 3)

@@ -1,16 +1,31 @@
 """The patterns that an example may stand for: all of it, one sound in it, or the kinds that repeat in it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from sepkit.dsp.lockstep import batched
+from sepkit.dsp.ragged import Signals, each, length_class, stacked, unstacked
 from sepkit.dsp.tensors import indices, tiny
-from sepkit.pulses.detect.patterns import near, strongest
+from sepkit.pulses.detect.scan import peaks
 from sepkit.pulses.examples.reading import MOST_KINDS
-from sepkit.pulses.learn.patterns import LONGEST_S, SHORTEST, onsets
-from sepkit.pulses.spectrogram import BEFORE, RECENT, Spectrogram, as_levels, band_powers, score_of
+from sepkit.pulses.learn.patterns import LONGEST_S, SHORTEST, Seed
+from sepkit.pulses.learn.recurring import onsets
+from sepkit.pulses.series import in_pieces, middle, near
+from sepkit.pulses.spectrogram import (
+    BEFORE,
+    RECENT,
+    Spectrogram,
+    as_levels,
+    band_powers,
+    score_of,
+    usual_patches,
+    with_levels,
+)
 
 LEVELS_DB = (20.0, 30.0, 40.0, 50.0)
 """Over the recording's floor, at which an example's peak is tried."""
@@ -25,72 +40,105 @@ HEAD = 24
 """Frames of a sound that stand for it, where its end is not known."""
 
 
-@dataclass(frozen=True)
-class Seed:
-    """(n_kinds, n_levels, n_bands, size) patterns to start from, and the frames of the example that they came from.
+class _Shown(NamedTuple):
+    """An example, as it would look in a recording.
 
-    `gaps` are the seconds between the example's own pulses, if it has several.
+    Attributes:
+        levels: (n_levels, n_bands, n_frames), and `own` is the middle one.
+        loud, powers: Of each frame, by its levels and by its power.
+        peak, rise: The most of those two nearby.
     """
 
-    patterns: Tensor
-    marks: Tensor
-    gaps: Tensor
+    levels: Tensor
+    own: Spectrogram
+    loud: np.ndarray
+    powers: np.ndarray
+    peak: np.ndarray
+    rise: np.ndarray
 
 
-def seeds_in(audio: Tensor, heard: Spectrogram, *, marked: bool) -> list[Seed]:
-    """From 1-D audio at the recording's rate. A `marked` example is part of the recording, with its background."""
-    ratios = band_powers(functional.pad(audio, (PAD * heard.hop,) * 2)[None], heard.rate) / heard.floor
+@batched(lambda audio, _, heard: (audio.device, heard.rate, length_class(len(audio) + 2 * PAD * heard.hop)))
+@in_pieces(lambda audio, *_: 4 * len(audio))
+def _shown(audio: list[Tensor], level: list[float], heard: list[Spectrogram], *, marked: bool) -> list[_Shown]:
+    pad, floors = PAD * heard[0].hop, torch.stack([x.floor for x in heard])
+    padded = functional.pad(stacked(audio) / each(level, floors)[:, None], (pad, pad))
+    bands = band_powers(Signals(padded[:, None], tuple(len(x) + 2 * pad for x in audio)), heard[0].rate)
+    ratios = bands.samples / floors
     if marked:  # the cuts at its ends are no part of the sound
-        ratios = functional.pad(ratios[:, PAD + 2 : max(PAD + 3, ratios.shape[1] - PAD - 2)], (PAD + 2,) * 2, value=2.0)
-    scales = [1.0] if marked else [10 ** (x / 10) / (ratios.max() + tiny(ratios)) for x in LEVELS_DB]
-    levels = torch.stack([as_levels(ratios * x) for x in scales])
-    own = Spectrogram(levels[len(levels) // 2], heard.floor, heard.whitener, heard.rate)
-    loud = (own.levels - 1).clamp(min=0).square().sum(0) + tiny(levels)
-    first, last = int((loud > 0.1 * loud.max()).int().argmax()), int((loud.cumsum(0) < 0.98 * loud.sum()).sum())
-    per_s = heard.rate / heard.hop
+        frames, stop = indices(ratios.shape[2], ratios), (bands.ends[:, None, None] - PAD - 2).clamp(min=PAD + 3)
+        ratios = bands.like(ratios.where((frames >= PAD + 2) & (frames < stop), 2.0)).samples
+        levels = as_levels(ratios[:, None])
+    else:
+        scales = each([10 ** (x / 10) for x in LEVELS_DB], ratios) / (ratios.amax((1, 2))[:, None] + tiny(ratios))
+        levels = as_levels(ratios[:, None] * scales[..., None, None])
+    own = levels[:, levels.shape[1] // 2]
+    loud, powers = (own - 1).clamp(min=0).square().sum(1) + tiny(levels), (ratios * floors).sum(1)
+    series = [loud, powers, functional.max_pool1d(loud, 5, 1, 2), functional.max_pool1d(powers, 7, 1, 3)]
+    return [
+        _Shown(values, spectrogram, *x[:, : spectrogram.count].astype(float))
+        for values, spectrogram, x in zip(
+            unstacked(levels, bands.lengths),
+            with_levels(Signals(own, bands.lengths), heard),
+            torch.stack(series, 1).cpu().numpy(),
+            strict=True,
+        )
+    ]
 
-    def seed(kinds: list[Tensor], frames: int) -> Seed:
-        size = max(SHORTEST, BEFORE + frames)
-        cuts = functional.pad(levels, (BEFORE, size)).unfold(-1, size, 1)
-        marks = torch.cat(kinds).sort().values - PAD
-        steps = marks.diff() if all(len(x) > 1 for x in kinds) else kinds[0].diff()  # a lone sound is off the beat
-        return Seed(torch.stack([cuts[:, :, x[:32]].median(2).values for x in kinds]), marks, steps.double() / per_s)
 
-    kinds = _kinds(own, powers := (ratios * heard.floor).sum(0))
-    marks = torch.cat(kinds).sort().values
-    apart = marks[marks.diff(prepend=marks[:1] - per_s) > APART_S * per_s]
-    after = (apart[:, None] + indices(RECENT, apart)).clamp(max=len(powers) - 1)
+def seeds_in(audio: Tensor, level: float, heard: Spectrogram, *, marked: bool) -> list[Seed]:
+    """From 1-D audio at the rate of a recording that was `heard` once it had been divided by `level`.
+
+    A `marked` example is part of the recording, with its background.
+    """
+    shown = _shown(audio, level, heard, marked=marked)
+    loud, powers, starts, per_s = shown.loud, shown.powers, onsets(shown.own), heard.rate / heard.hop
+    first, last = int((loud > 0.1 * loud.max()).argmax()), int((loud.cumsum() < 0.98 * loud.sum()).sum())
+
+    def seed(kinds: list[np.ndarray], frames: int) -> Seed:
+        patterns = usual_patches(shown.levels, [x[:32] for x in kinds], max(SHORTEST, BEFORE + frames))
+        marks = np.sort(np.concatenate(kinds)) - PAD
+        steps = np.diff(marks if all(len(x) > 1 for x in kinds) else kinds[0])  # a lone sound is off the beat
+        return Seed(patterns, marks, steps / per_s)
+
+    kinds = _kinds(shown, starts[:200])
+    marks = np.sort(np.concatenate(kinds))
+    apart = marks[np.diff(marks, prepend=-np.inf) > APART_S * per_s]
+    after = (apart[:, None] + np.arange(RECENT)).clip(max=len(powers) - 1)
     rise = (powers[after] - 2 * powers[after - BEFORE]).mean(1)
     apart = apart[rise > 0.1 * rise.max()]  # a tone's end is a change too
     stretch = any(len(x) > 2 or (len(x) == 2 and len(apart) > 1) for x in kinds)
-    peak = functional.max_pool1d(loud[None], 5, 1, 2)[0][(marks + 1).clamp(max=len(loud) - 1)].median()
-    stretch = stretch and bool(peak > RIPPLE * loud[marks[0] : marks[-1] + 1].quantile(0.2))
-    seeds = [seed(kinds, min(HEAD, int(marks.diff().median()) - 2))] if stretch else []
+    peak = middle(shown.peak[(marks + 1).clip(max=len(loud) - 1)])
+    stretch = stretch and peak > RIPPLE * np.quantile(loud[marks[0] : marks[-1] + 1], 0.2)
+    seeds = [seed(kinds, min(HEAD, int(middle(np.diff(marks))) - 2))] if stretch else []
     if len(apart) > 1 and (not stretch or len(kinds) > 1):  # a tick and a tock, or ticks that vary, may be one kind
         seeds.append(seed([apart], HEAD))
     if last - first <= (2 * APART_S if stretch else LONGEST_S) * per_s:
-        whole = seed([marks.new_tensor([first])], last - first + 4)
+        whole = seed([np.array([first])], last - first + 4)
         seeds.append(replace(whole, gaps=seeds[-1].gaps) if seeds and not marked else whole)
     if not seeds or (marked and not stretch):
-        seeds += [seed([start[None]], min(HEAD, last - int(start) + 3)) for start in onsets(own)[:3]]
+        seeds += [seed([start], min(HEAD, last - int(start[0]) + 3)) for start in starts[:3, None]]
     return seeds
 
 
-def _kinds(own: Spectrogram, powers: Tensor) -> list[Tensor]:
+@batched(lambda matches: matches.device)
+def _repeats(matches: list[Tensor]) -> list[np.ndarray]:
+    """The frames at which one pattern matches well."""
+    score = score_of(stacked(matches))[:, 0]
+    return [np.flatnonzero(x) for x in (peaks(score, 6) & (score > ALIKE)).cpu().numpy()]
+
+
+def _kinds(shown: _Shown, starts: np.ndarray) -> list[np.ndarray]:
     """The onset frames of the loudest sound and its repeats; then those of what that leaves, and so on."""
-    rise = functional.max_pool1d(powers[None], 7, 1, 3)[0].roll(-2)
-    rise = rise - powers[PAD:-PAD].median() if len(powers) > 10 * PAD else rise
-    starts, kinds = onsets(own)[:200], list[Tensor]()
+    own, rise, kinds = shown.own, np.roll(shown.rise, -2), list[np.ndarray]()
+    rise = rise - middle(shown.powers[PAD:-PAD]) if own.count > 10 * PAD else rise
     while len(starts) and len(kinds) < MOST_KINDS:
-        start = starts[(rise[starts] > 0.3 * rise[starts].max()).int().argmax(), None]
-        if kinds and rise[start] < FAINTEST * rise[kinds[0]].median():
+        start = starts[(rise[starts] > 0.3 * rise[starts].max()).argmax(), None]
+        if kinds and rise[start[0]] < FAINTEST * middle(rise[kinds[0]]):
             break
-        score = score_of(own.match(own.patches(start, BEFORE + 12)))[0]
-        place = strongest(score, 6)
-        place = place[(score[place] > ALIKE) & (rise[place] > FAINTEST * rise[start])]
-        taken = torch.cat([start[:0], *kinds])
-        place = torch.cat([start, place[~near(len(score), torch.cat([taken, start]), 6)[place]]]).sort().values
+        place = _repeats(own.match(usual_patches(own.levels, [start], BEFORE + 12)))
+        free = ~near(own.count, np.concatenate([start, *kinds]), 6)
+        place = np.sort(np.concatenate([start, place[(rise[place] > FAINTEST * rise[start]) & free[place]]]))
         kinds.append(place)
-        gap = int(kinds[0].diff().median()) if len(kinds[0]) > 1 else round(3 * APART_S * own.rate / own.hop)
-        starts = starts[~near(len(score), place, max(6, min(gap // 3, 60), gap * 2 // 3 * (gap < 30)))[starts]]
+        gap = int(middle(np.diff(kinds[0]))) if len(kinds[0]) > 1 else round(3 * APART_S * own.rate / own.hop)
+        starts = starts[~near(own.count, place, max(6, min(gap // 3, 60), gap * 2 // 3 * (gap < 30)))[starts]]
     return kinds

@@ -2,101 +2,115 @@
 
 import math
 from dataclasses import replace
+from typing import TypeVar
 
-import torch
+import numpy as np
 from torch import Tensor
 
-from sepkit.dsp.framing import cut_at, fade
+from sepkit.dsp.framing import fade
+from sepkit.dsp.lockstep import shared
 from sepkit.dsp.recording import Example
-from sepkit.dsp.tensors import indices, tiny
+from sepkit.pulses.detect.patterns import PatternDetector
 from sepkit.pulses.detect.stage import detect_part
-from sepkit.pulses.examples.patterns import seeds_in
 from sepkit.pulses.examples.reading import MOST_COMPARED, MOST_KINDS, compare, read
 from sepkit.pulses.fits import Fits
 from sepkit.pulses.learn import coherent
-from sepkit.pulses.learn.presence import PRESENT, Presence
-from sepkit.pulses.learn.search import CLICK_S, SURE, Looks, PatternLook, Sample, Search, is_click
+from sepkit.pulses.learn.excerpts import excerpts, leftovers, variances
+from sepkit.pulses.learn.presence import CLICK_S, PRESENT, Presence
+from sepkit.pulses.learn.sample import Sample
+from sepkit.pulses.learn.search import SURE, Looks, at_unit_peak, is_click, templates_of
 from sepkit.pulses.learn.waveforms import Detection
 from sepkit.pulses.remove.stage import BEFORE_S
 from sepkit.pulses.remove.steady import Lines
 from sepkit.pulses.remove.variances import EXAMPLE_LEAD_S
+from sepkit.pulses.series import columns, middle
 from sepkit.pulses.source import Part, PatternPart, WaveformPart
-from sepkit.pulses.spectrogram import Spectrogram
-from sepkit.pulses.templates import LONGEST_S, Templates, together
+from sepkit.pulses.templates import LONGEST_S, Templates
 
 DIRECT_S = 0.012
 """Of an example, what is taken for the direct sound."""
 EXACT, NEARLY_EXACT = 0.05, 0.2
 """A waveform repeats if it leaves less than this share of its clearest pulses, and this share of nearly all."""
+CERTAIN = 2 * SURE
+"""Log odds from which the waveforms of several named kinds need no second opinion from their patterns."""
+MOST_SHOWN = 16
+
+Chosen = TypeVar("Chosen", PatternPart, WaveformPart)
 
 
-def _pattern_part(search: Search, sample: Sample, look: PatternLook) -> PatternPart:
-    audio, level = coherent.normalised(sample.audio)
-    guess, names = look.guess, look.names
-    part = PatternPart(guess.detector, level, Templates(audio[None, :, :1], names, sample.rate))
-    pulses = guess.detector.at_onsets(guess.pulses, sample.rate)
-    own = pulses.kind == indices(len(names), audio)[:, None]
-    best = (pulses.evidence + 100 * own).argmax(1)
-    size = min(round(LONGEST_S * sample.rate), 2 * part.lasts + 4 * part.templates.lead)
-    waves = cut_at(audio, pulses.time[best].long() - part.templates.lead, size) * (
-        level / pulses.gain[best, None, None]
+def pattern_part(sample: Sample, detector: PatternDetector, pulses: Fits, names: tuple[str, ...]) -> PatternPart:
+    """With each kind's best pulse for its template. The pulses' times are those of the detector's first guess."""
+    (audio, level), hop, blank = sample.normalised, sample.heard.hop, Templates(sample.audio, names, sample.rate)
+    time, kind, evidence, gain = columns(pulses, names=("time", "kind", "evidence", "gain"))
+    best = (evidence + 100 * (kind == np.arange(len(names))[:, None])).argmax(1)
+    size = min(round(LONGEST_S * sample.rate), 2 * max(1, detector.lasts) * hop + 4 * blank.lead)
+    waves = excerpts(audio, (time[best] + detector.late * hop).astype(int) - blank.lead, size, level / gain[best])
+    return PatternPart(detector, level, replace(blank, waves=waves))
+
+
+def _with_examples(part: Chosen, looks: Looks) -> Chosen:
+    """With what removal can use of the examples."""
+    given, names = (
+        looks.search.templates,
+        part.templates.names if isinstance(part, PatternPart) else part.detector.templates.names,
     )
-    return replace(
-        part,
-        templates=replace(part.templates, waves=waves),
-        dry=_dry(search, names),
-        examples=_shown(search, sample, part.lasts),
-    )
+    dry = _dry(given, names=names) if given and len(set(names)) == len(names) > 1 else None
+    return replace(part, dry=dry, examples=_shown(looks, part))
 
 
-def _shown(search: Search, sample: Sample, lasts: int) -> Tensor | None:
-    """(n, length) pulses from an example of one kind that was recorded apart, if each `lasts` so many samples."""
-    if len(search.examples) != 1 or (example := search.examples[0]).start_s is not None:
+def _shown(looks: Looks, part: Part) -> Tensor | None:
+    """(n, length) pulses from an example of one kind that was recorded apart."""
+    sample, examples = looks.sample, looks.search.examples
+    if len(examples) != 1 or (example := examples[0]).start_s is not None:
         return None
-    audio, level = coherent.normalised(sample.audio)
-    heard, pick = Spectrogram.of(audio, sample.rate), max if len(example.audio) > 2 * lasts else min
-    marks = pick((x.marks for x in seeds_in(example.audio / level, heard, marked=False)), key=len)[:16] * heard.hop
-    lead = round(EXAMPLE_LEAD_S * sample.rate)
-    gap = int(marks.diff().median()) if len(marks) > 1 else len(example.audio) + lead
-    return cut_at(
-        example.audio / example.audio.abs().max(), marks + heard.hop - lead, max(2 * lead, lead + gap - lead // 2)
+    hop, lead, pick = (
+        sample.heard.hop,
+        round(EXAMPLE_LEAD_S * sample.rate),
+        max if len(example.audio) > 2 * part.lasts else min,
     )
+    marks = pick((x.marks for x in sample.seeds(example)), key=len)[:MOST_SHOWN] * hop
+    gap = int(middle(np.diff(marks))) if len(marks) > 1 else len(example.audio) + lead
+    scales = np.full(len(marks), 1 / _peak(example.audio))
+    return excerpts(example.audio, marks + hop - lead, max(2 * lead, lead + gap - lead // 2), scales)
 
 
-def _dry(search: Search, names: tuple[str, ...]) -> Templates | None:
+@shared
+def _peak(audio: Tensor) -> float:
+    return float(audio.abs().max())
+
+
+@shared
+def _dry(given: Templates, *, names: tuple[str, ...]) -> Templates | None:
     """The start of each kind's own example, where a room is then the same for all kinds."""
-    given = search.templates
-    if not given or len(set(names)) < max(2, len(names)) or not is_click(given):
+    if not is_click(given):
         return None
     waves = given.waves[[given.names.index(name) for name in names]]
     return Templates(waves / waves.norm(dim=-1).max(), names, given.rate).head(DIRECT_S)
 
 
-def _same_pulses(waveform: Fits, pattern: Fits, part: PatternPart, own_period: float) -> bool:
-    """Whether the waveform finds nearly all that the pattern does, and does not break its pulses into several."""
-    slack = 0.02 * part.templates.rate
-    lags = waveform.time[:, None] - pattern.time
-    inside = ((lags > -slack) & (lags < part.lasts + slack)).sum(0)
-    covered = (pattern.confidence * (inside > 0)).sum() > 0.85 * pattern.confidence.sum()
-    span_s = float(pattern.time[-1] - pattern.time[0]) / part.templates.rate if len(pattern) else 0.0
-    steady_train = len(waveform) * own_period > span_s / 2
-    return bool(covered and (steady_train or (inside > 1).float().mean() < 0.15))
+def _same_pulses(times: np.ndarray, pattern: Fits, part: PatternPart, own_period: float) -> bool:
+    """Whether the waveform's times hold nearly all of the pattern's pulses, and do not break those into several."""
+    slack, (theirs, confidence) = 0.02 * part.templates.rate, columns(pattern, names=("time", "confidence"))
+    inside = times.searchsorted(theirs + part.lasts + slack) - times.searchsorted(theirs - slack, "right")
+    if confidence[inside > 0].sum() <= 0.85 * confidence.sum():
+        return False
+    steady_train = len(times) * own_period > (theirs[-1] - theirs[0]) / part.templates.rate / 2
+    return bool(steady_train or (inside > 1).mean() < 0.15)
 
 
-def _misfit(exact: WaveformPart, pattern: PatternPart, audio: Tensor) -> float:
+def _misfit(exact: WaveformPart, pattern: PatternPart, theirs: Fits, audio: Tensor) -> float:
     """The mean share of a pulse that the waveforms leave; infinite if they do not repeat, or miss the pattern's."""
-    pulses = detect_part(exact, audio)
-    if not len(pulses) or not _same_pulses(pulses, detect_part(pattern, audio), pattern, exact.period):
+    times = np.sort(columns(pulses := detect_part(exact, audio), names=("time",))[0])
+    if not _same_pulses(times, theirs, pattern, exact.period):
         return math.inf
-    templates, starts = exact.detector.templates, pulses.time[:200].long() - exact.templates.lead
-    gap = int(pulses.time.diff().median()) if len(pulses) > 1 else audio.shape[-1]
-    size = min(max(exact.lasts, pattern.lasts), gap) + templates.lead
-    sound = templates.render(pulses, audio.shape[-1])[0].diff()
-    rest, whole = exact.turned(audio)[0].diff() - sound, cut_at(sound, starts, size).var(-1)
-    left, early, before, after = (cut_at(rest, starts + step * size, size).var(-1) for step in (0, -3, -1, 1))
-    at_best = ((left - 2 * early.minimum(early.median())) / whole).quantile(0.25)
-    surely = ((left - 3 * before.maximum(after)) / whole).clamp(min=0)
-    return float(surely.mean()) if exact.dry or (at_best < EXACT and surely.quantile(0.85) < NEARLY_EXACT) else math.inf
+    gap, lead = int(middle(np.diff(times))) if len(times) > 1 else audio.shape[-1], exact.detector.templates.lead
+    size = min(max(exact.lasts, pattern.lasts), gap) + lead
+    starts = times[:200].astype(int) - lead + size * np.array([0, -3, -1, 1])[:, None]
+    whole, (left, early, before, after) = leftovers(exact, audio, pulses, starts, size)
+    at_best = np.quantile((left - 2 * np.minimum(early, middle(early))) / whole, 0.25)
+    surely = ((left - 3 * np.maximum(before, after)) / whole).clip(min=0)
+    repeats = exact.dry or (at_best < EXACT and np.quantile(surely, 0.85) < NEARLY_EXACT)
+    return float(surely.mean()) if repeats else math.inf
 
 
 def _is_beating(sample: Sample, presence: Presence) -> bool:
@@ -108,59 +122,62 @@ def _vouched(looks: Looks) -> float:
     """The best pattern's log odds, which gain if a few of its pulses match the example's very waveform."""
     presence, guess, *_ = looks.patterns[0]
     for exact, look, _ in looks.waveforms[:1]:
-        near = (look.pulses.time[:, None] - guess.pulses.time).abs() < 2 * CLICK_S * looks.sample.rate
-        if exact.by == "waveform" and len(look.pulses) < len(guess.pulses) / 2 and near.any(1).all():
-            return presence.log_odds + min(max(0.0, exact.log_odds), SURE / 2)
+        if exact.by == "waveform" and len(look.pulses) < len(guess.pulses) / 2:
+            (own,), (theirs,) = (columns(x.pulses, names=("time",)) for x in (look, guess))
+            if (np.abs(own[:, None] - theirs) < 2 * CLICK_S * looks.sample.rate).any(1).all():
+                return presence.log_odds + min(max(0.0, exact.log_odds), SURE / 2)
     return presence.log_odds
 
 
-def _waveform_part(search: Search, sample: Sample, look: Detection, channel: int, *, cluster: bool) -> WaveformPart:
-    part = coherent.learn_waveforms(sample.audio, look, channel, cluster=cluster)
-    dry, examples = _dry(search, part.templates.names), _shown(search, sample, part.lasts)
-    return replace(part, dry=dry, examples=examples, variation=search.by_pattern)
+def _waveform_part(looks: Looks, look: Detection, channel: int, *, cluster: bool) -> WaveformPart:
+    part = coherent.learn_waveforms(looks.sample.audio, look, channel, cluster=cluster)
+    return _with_examples(replace(part, variation=looks.search.by_pattern), looks)
 
 
-def _waveform_of(pattern: PatternPart, search: Search, sample: Sample) -> WaveformPart | None:
+def _waveform_of(pattern: PatternPart, pulses: Fits, looks: Looks) -> WaveformPart | None:
     """From the pattern's cleanest pulses, if those are clicks and alike: the example may not have shown them well."""
-    names, rate = set(pattern.templates.names), sample.rate
-    if len(names) > 1 or pattern.lasts > 2 * CLICK_S * rate or len(pulses := detect_part(pattern, sample.audio)) < 6:
-        return None
-    audio, lead = coherent.normalised(sample.audio)[0], round(BEFORE_S * rate)
-    audio, size = audio[audio.std(-1).argmax()], pattern.lasts + 2 * lead
-    own, *around = (cut_at(audio, pulses.time.long() - lead + step, size) for step in (0, -size, size))
-    rise = own.var(-1) / (torch.cat(around, 1).var(-1) + tiny(audio))
-    own = own[rise.topk(min(MOST_COMPARED // 2, len(rise))).indices] * fade(size, lead // 2, audio)
-    likeness = compare(own.diff(), size // 2)[0]
+    sample, names, rate = looks.sample, pattern.templates.names, looks.sample.rate
+    audio, lead = sample.normalised[0], round(BEFORE_S * rate)
+    audio, size = audio[audio.std(-1).argmax() if len(audio) > 1 else 0], pattern.lasts + 2 * lead
+    starts = columns(pulses, names=("time",))[0].astype(int) - lead
+    before, during, after = variances(audio, starts + size * np.array([-1, 0, 1])[:, None], size)
+    starts = starts[np.argsort((before + after) / during, kind="stable")[: MOST_COMPARED // 2]]
+    own = excerpts(audio, starts, size, np.ones(len(starts))) * fade(size, lead // 2, audio)
+    likeness = compare(own.diff(), size // 2)[0].cpu().numpy()
     left, cleanest = (likeness > 1 - EXACT).sum(1) > 1, list[Tensor]()
     while left.any() and len(cleanest) < MOST_KINDS:
-        cleanest.append(own[best := left.int().argmax()])
+        cleanest.append(own[best := int(left.argmax())])
         left &= likeness[best] < 0.7
     if not cleanest:
         return None
-    shown = together([read(Example(pattern.templates.names[0], x, rate)).templates for x in cleanest])
-    shown = replace(shown, waves=shown.waves / shown.waves.abs().amax((1, 2), keepdim=True))
-    looks = coherent.initial_detections(sample.audio, rate, shown, search.sensitivity)
-    look, channel = max(looks, key=lambda look: look[0].worth)
-    return _waveform_part(search, sample, look, channel, cluster=False) if len(look.pulses) > 2 else None
+    shown = at_unit_peak(templates_of(*(read(Example(names[0], x, rate)) for x in cleanest)))
+    found = coherent.initial_detections(sample.audio, rate, shown, looks.search.sensitivity)
+    look, channel = max(found, key=lambda look: look[0].worth)
+    return _waveform_part(looks, look, channel, cluster=False) if len(look.pulses) > 2 else None
 
 
-def learned_part(search: Search, looks: Looks) -> tuple[Part | None, Presence]:
+def learned_part(looks: Looks) -> tuple[Part | None, Presence]:
     """The waveform where it repeats exactly, or else the pattern; and the decision that it is there."""
-    sample, pattern, choices = looks.sample, None, list[tuple[float, Part, Presence]]()
-    if looks.patterns and _vouched(looks) > PRESENT and not _is_beating(sample, looks.patterns[0].presence):
-        pattern = _pattern_part(search, sample, looks.patterns[0])
-    if looks.waveforms and looks.waveforms[0][0].log_odds > PRESENT:
-        presence, look, channel = looks.waveforms[0]
+    search, sample, exact = looks.search, looks.sample, None
+    if looks.waveform_odds > PRESENT:
+        by_waveform, look, channel = looks.waveforms[0]
         cluster = not search.readings or any(len(x.pulses) > 1 for x in search.readings)
-        exact = _waveform_part(search, sample, look, channel, cluster=cluster)
-        if not pattern or (exact.dry and looks.best is presence):
-            return exact, presence
-        if (misfit := _misfit(exact, pattern, sample.audio)) < EXACT:
-            return exact, presence
-        choices.append((misfit, exact, presence))
-    if not pattern:
-        return None, looks.best
-    presence = looks.patterns[0].presence
-    if own := _waveform_of(pattern, search, sample):
-        choices.append((_misfit(own, pattern, sample.audio), own, presence))
-    return min([(math.inf, pattern, presence), *choices], key=lambda choice: choice[0])[1:]
+        exact = _waveform_part(looks, look, channel, cluster=cluster)
+        if exact.dry and by_waveform.log_odds > CERTAIN:
+            return exact, by_waveform
+    if not looks.patterns or _vouched(looks) <= PRESENT or _is_beating(sample, looks.patterns[0].presence):
+        return exact, by_waveform if exact else looks.best
+    if exact and exact.dry and looks.best is by_waveform:
+        return exact, by_waveform
+    presence, guess, _, names = looks.patterns[0]
+    pattern = pattern_part(sample, guess.detector, guess.pulses, names)
+    short = len(set(names)) == 1 and pattern.lasts <= 2 * CLICK_S * sample.rate
+    pulses = detect_part(pattern, sample.audio) if exact or short else guess.pulses
+    choices: list[tuple[float, Part, Presence]] = [(math.inf, _with_examples(pattern, looks), presence)]
+    if exact:
+        if (misfit := _misfit(exact, pattern, pulses, sample.audio)) < EXACT:
+            return exact, by_waveform
+        choices.append((misfit, exact, by_waveform))
+    if short and len(pulses) >= 6 and (own := _waveform_of(pattern, pulses, looks)):
+        choices.append((_misfit(own, pattern, pulses, sample.audio), own, presence))
+    return min(choices, key=lambda choice: choice[0])[1:]

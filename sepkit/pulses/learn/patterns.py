@@ -1,23 +1,26 @@
 """Learn a source's pattern in the spectrogram: from a first guess, to what its pulses in this recording share."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sepkit.dsp.framing import blur
-from sepkit.dsp.tensors import indices, unit
-from sepkit.pulses.detect.neighbours import gain_priors
-from sepkit.pulses.detect.patterns import PatternDetector, Scores, extent, moved, near, onset_frames, strongest
-from sepkit.pulses.detect.scan import peaks
+from sepkit.dsp.lockstep import batched
+from sepkit.dsp.ragged import Ragged, Signals, each, stacked, unstacked
+from sepkit.dsp.tensors import indices
+from sepkit.pulses.detect.neighbours import GainPrior, gain_priors, usual_gains
+from sepkit.pulses.detect.patterns import LEAST_SCORE, PatternDetector, Peaks, Scores, joint_key
 from sepkit.pulses.fits import Fits
-from sepkit.pulses.rhythm import FEWEST_IN_RHYTHM, Rhythm
-from sepkit.pulses.spectrogram import BEFORE, Spectrogram, score_of
+from sepkit.pulses.learn.extent import extent
+from sepkit.pulses.rhythm import FEWEST_IN_RHYTHM, Rhythm, rhythms
+from sepkit.pulses.series import advanced, middle, near, to_device, to_host
+from sepkit.pulses.spectrogram import BEFORE, Spectrogram, score_of, usual_patches
 
 LONGEST_S = 2.2
 SHORTEST = BEFORE + 8
-SHORT_SEED, LONG_SEED, N_SEEDS = 20, 56, 3
 MOST_AVERAGED = 96
 SHARED = 0.3
 """The quantile over pulses that shows what they share, since the background only adds."""
@@ -26,169 +29,214 @@ FEWEST = 4
 
 
 @dataclass(frozen=True)
+class Seed:
+    """(n_kinds, n_levels, n_bands, size) patterns to start from, and the frames that they came from.
+
+    `gaps` are the seconds between the example's own pulses, if it has several.
+    """
+
+    patterns: Tensor
+    marks: np.ndarray
+    gaps: np.ndarray
+
+
+def joined(seeds: list[Seed]) -> Seed:
+    """One that has the kinds of all."""
+    count, size = (max(x.patterns.shape[axis] for x in seeds) for axis in (1, 3))
+    parts = [functional.pad(x.patterns, (0, size - x.patterns.shape[-1])).expand(-1, count, -1, -1) for x in seeds]
+    return Seed(torch.cat(parts), np.concatenate([x.marks for x in seeds]), np.concatenate([x.gaps for x in seeds]))
+
+
+@dataclass(frozen=True)
 class Guess:
     """A detector with the pulses that it finds in a sample, and how they match.
 
     Attributes:
-        likeness: (2, n) each pulse's match with the first guess, whitened and plain.
+        matches: (2, n_kinds, n_frames) of the first guess.
+        frames, kinds: The pulses'.
+        merit: Their confidence plus their score.
+        likeness: (2, n) their match with the first guess, whitened and plain.
         agreement: The same with the other pulses.
-        marked: Which pulses the first guess was cut from.
+        marked: Which of them the first guess was cut from.
     """
 
     detector: PatternDetector
     pulses: Fits
-    likeness: Tensor
-    agreement: Tensor
-    marked: Tensor
+    matches: Tensor
+    frames: np.ndarray
+    kinds: np.ndarray
+    merit: np.ndarray
+    likeness: np.ndarray
+    agreement: np.ndarray
+    marked: np.ndarray
 
 
-def onsets(heard: Spectrogram, radius: int = 5) -> Tensor:
-    """The frames at which something starts, strongest first."""
-    strength = blur(heard.own[0].clamp(min=0).square().sum(0))
-    place = peaks(strength, radius).nonzero()[:, 0]
-    return place[strength[place].argsort(descending=True)]
+def _marked(marks: Sequence[np.ndarray], like: Tensor, radius: int = 6) -> Tensor:
+    """(n, n_frames) which frames of `like` are near each list of marks."""
+    return to_device([near(like.shape[-1], x, radius) for x in marks], like, False)
 
 
-def recurring(heard: Spectrogram) -> list[Tensor]:
-    """A few unlike patterns, short and long, each the median of some starts that are alike.
+def _bar(scores: Tensor, rows: Ragged, most: list[int], least: list[int]) -> Tensor:
+    """The lowest score that is the source's: where the two classes lie furthest apart (Otsu 1979)."""
+    top = rows.padded(scores, 0, 2 + max(1, *rows.counts)).clamp(min=LEAST_SCORE).sort(descending=True).values
+    total, count, so_far = rows.sizes[:, None] + 2, indices(top.shape[1], top) + 1, top.cumsum(1)
+    rest = total - count
+    apart = (so_far / count - (so_far.gather(1, total - 1) - so_far) / rest).square() * count * rest
+    split = apart.where((rest > 0) & (top > 0.45 * top[:, 2:3]), 0).argmax(1) + 1
+    return top.gather(1, split.clamp(each(least, split), each(most, split))[:, None].minimum(total) - 1)[:, 0]
 
-    A tone fills too few bands to make two starts alike under a voice, so the long ones are sought on ridges too.
-    """
-    ridges = (heard.levels - functional.avg_pool1d(heard.levels.T, 9, 1, 4, count_include_pad=False).T).clamp(min=0)
-    held = -functional.max_pool1d(-functional.pad(ridges, (0, SHORTEST - 1)), SHORTEST, 1)
-    tonal = replace(heard, levels=held.square() / 4)
-    seeds = [
-        heard.patches(starts, size).median(0).values
-        for size in (SHORT_SEED, LONG_SEED)
-        for starts in _alike(heard, size, N_SEEDS)
+
+def _relearned(
+    blanks: list[PatternDetector], pulses: Fits, own: Tensor, others: Fits, seconds: list[float], rate: int
+) -> list[PatternDetector]:
+    """With the scores, gains and rhythm of these pulses, of which only their `own` say how the source scores."""
+    n_kinds, rows = len(blanks[0].patterns), pulses.rows
+    priors = [GainPrior(x.usual, min(x.spread, 0.45)) for x in gain_priors(pulses, n_kinds, 0.25)]
+    beats = [
+        x if count >= FEWEST_IN_RHYTHM else replace(blank.rhythm, stray_rate=x.stray_rate)
+        for x, blank, count in zip(rhythms(pulses.time / rate, rows, seconds), blanks, rows.counts, strict=True)
     ]
-    for starts in _alike(tonal, LONG_SEED, 2):
-        levels, ridge = (x.patches(starts, LONG_SEED).quantile(SHARED, 0) for x in (heard, tonal))
-        seeds.append(levels * (ridge.amax(1, keepdim=True) > 0.3 * ridge.max()))
-    return seeds
-
-
-def _alike(heard: Spectrogram, size: int, count: int) -> Tensor:
-    """The frames of `count` unlike groups of starts."""
-    starts = onsets(heard)[:400]
-    shapes = unit(heard.features(heard.patches(starts, size))[0].flatten(1))
-    similarity = shapes @ shapes.T * ((starts[:, None] - starts).abs() > size - BEFORE)
-    likeness, members = similarity.topk(min(FEWEST, len(starts)))
-    merit, chosen = likeness.mean(1), []
-    left = merit.clone()
-    for _ in range(count):
-        chosen.append(best := left.argmax()[None])
-        left = left.masked_fill(similarity[best][0] > 0.6 * merit[best], -1).index_fill(0, best, -1)
-    best = torch.cat(chosen)
-    return starts[torch.cat([best[:, None], members[best]], 1)]
-
-
-def _split(top: Tensor) -> int:
-    """How many of the falling scores are the source's: where the two classes lie furthest apart (Otsu 1979)."""
-    count = indices(len(top) - 1, top) + 1
-    so_far = top.cumsum(0)[:-1]
-    apart = (so_far / count - (top.sum() - so_far) / (len(top) - count)).square() * count * (len(top) - count)
-    return int((apart * (top[:-1] > 0.45 * top[min(2, len(top) - 1)])).argmax()) + 1
-
-
-def _settled(
-    heard: Spectrogram, detector: PatternDetector, scores: Tensor, marked: Tensor, most: int, least: int = 1
-) -> tuple[PatternDetector, Fits]:
-    """From the `most` best peaks or fewer, learn the scores, gains and rhythm, in turn with accepting pulses."""
-    seconds, (score, kind) = heard.levels.shape[1] * heard.hop / heard.rate, scores.max(0)
-    place = strongest(score, detector.radius(heard))
-    top = functional.pad(score[place[~marked[place]]], (0, 2), value=1e-3).sort(descending=True).values
-    count = min(most, len(top), max(least, _split(top)))
-    found = replace(
-        Fits.at(place * heard.hop, kind[place], detector.gains(heard, place, kind[place])), evidence=score[place]
+    scores = Scores.of(
+        rows.padded(pulses.evidence.where(own, torch.nan), torch.nan),
+        others.rows.padded(others.evidence, torch.nan),
+        seconds,
     )
-    pulses, others, own = found[found.evidence >= top[count - 1]], found[found.evidence < top[count - 1]], top[:count]
-    shown = detector.rhythm
+    off = (others.gain / usual_gains(priors, n_kinds, others.gain)[others.owner, others.kind]).log().abs()
+    best = others.rows.rank(others.evidence) < 15
+    unlike = best & (off >= each([2.5 * x.spread for x in priors], off)[others.owner])
+    n_best, n_unlike = others.rows.sum(torch.stack([best, unlike]))
+    as_loud = (1 - n_unlike / (n_best + 1)).tolist()
+    return [
+        replace(blank, scores=law, rhythm=beat, prior=prior, as_loud=share)
+        for blank, law, beat, prior, share in zip(blanks, scores, beats, priors, as_loud, strict=True)
+    ]
+
+
+@batched(joint_key)
+def _settled(
+    heard: list[Spectrogram],
+    blanks: list[PatternDetector],
+    given: list[Tensor],
+    theirs: list[Tensor],
+    marks: list[np.ndarray],
+    most: list[int],
+    least: list[int],
+) -> list[Guess]:
+    """From the `most` best peaks or fewer, learn the scores, gains and rhythm, in turn with accepting pulses.
+
+    `given` and `theirs` are the matches of the first guess and of the learned patterns.
+    """
+    rate, seconds = heard[0].rate, [x.count * x.hop / x.rate for x in heard]
+    matches = stacked(given), stacked(theirs)
+    peaks = Peaks.of(heard, blanks, *matches)
+    found, alone = peaks.pulses, peaks.alone(blanks)
+    marked = _marked(marks, peaks.score)[found.owner, peaks.place]
+    fresh = (alone & ~marked).nonzero()[:, 0]
+    kept = alone & (found.evidence >= _bar(found.evidence[fresh], found.rows[fresh], most, least)[found.owner])
+    detectors, moving = blanks, [True] * len(blanks)
     for _ in range(3):
-        (gains,), rhythm = gain_priors(pulses, len(scores), 0.25), Rhythm.of(pulses.time / heard.rate, seconds)
-        usual = scores.new_tensor(gains.usual) if gains.usual else None
-        if len(pulses) < FEWEST_IN_RHYTHM:
-            rhythm = replace(shown, stray_rate=rhythm.stray_rate)
-        wander, best = min(gains.spread, 0.45), others[others.evidence.topk(min(15, len(others))).indices]
-        like = len(best) if usual is None else int(((best.gain / usual[best.kind]).log().abs() < 2.5 * wander).sum())
-        detector = replace(
-            detector,
-            scores=Scores.of(own, others.evidence, seconds),
-            rhythm=rhythm,
-            level=usual,
-            wander=wander,
-            as_loud=(like + 1) / (len(best) + 1),
-        )
-        pulses, others = detector.accepted(heard, scores)
-        if not len(own := pulses.evidence[~marked[onset_frames(heard, pulses).clamp(0, len(marked) - 1)]]):
+        learned = _relearned(blanks, found[kept], ~marked[kept], found[alone & ~kept], seconds, rate)
+        detectors = [new if goes else old for new, old, goes in zip(learned, detectors, moving, strict=True)]
+        before = torch.stack([alone, kept])
+        alone, kept, confidence = peaks.judged(detectors)
+        changed = (before != torch.stack([alone, kept])).any(0)
+        if not any(moving := found.rows.sum(torch.stack([changed, kept & ~marked])).all(0).tolist()):
             break
-    return detector, pulses
+    pulses, place = replace(found, confidence=confidence)[kept], peaks.place[kept]
+    fields = torch.stack([place, pulses.kind, marked[kept], (pulses.confidence + pulses.evidence).double()])
+    fields = torch.cat([fields, *(x[pulses.owner, :, pulses.kind, place].T for x in matches)])
+    parts = zip(detectors, pulses.apart(), given, to_host(fields, pulses.rows.counts), strict=True)
+    return [
+        Guess(detector, own, match, x[0].astype(int), x[1].astype(int), x[3], x[4:6], x[6:], x[2] > 0)
+        for detector, own, match, x in parts
+    ]
 
 
-def first_guesses(heard: Spectrogram, patterns: Tensor, marks: Tensor, gaps: Tensor, sensitivity: float) -> list[Guess]:
-    """Look for (n_kinds, n_levels, n_bands, size) patterns, each at whichever of its levels matches best.
+@batched(lambda patterns, *_: (patterns.device, patterns.shape[:-1]))
+def _at_best_level(
+    patterns: list[Tensor], matches: list[Tensor], marks: list[np.ndarray]
+) -> list[tuple[Tensor, Tensor]]:
+    """Each kind's pattern, and its matches, at the level whose few best scores away from the marks are highest."""
+    shapes, heard = Signals.of(patterns), Signals.of(matches)
+    scores = score_of(heard.samples).clamp(min=0) * ~_marked(marks, heard.samples)[:, None, None]
+    tops = functional.pad(scores, (0, 64 + -scores.shape[-1] % 16)).unflatten(-1, (-1, 16)).amax(-1)
+    level = tops.topk(4).values.sum(-1).argmax(-1)
+    row, kind = indices(len(level), level)[:, None], indices(level.shape[1], level)
+    chosen = unstacked(shapes.samples[row, kind, level], shapes.lengths)
+    return list(zip(chosen, unstacked(heard.samples[row, :, kind, level].movedim(2, 1), heard.lengths), strict=True))
 
-    Too few pulses to show a rhythm are expected to keep the example's `gaps`.
+
+def first_guesses(heard: Spectrogram, seed: Seed, sensitivity: float) -> list[Guess]:
+    """Look for a seed's patterns. Too few pulses to show a rhythm are expected to keep the example's.
 
     One guess starts from all that stands out. If that is much, another starts from only the best few, since the
     background may have many sounds of its own that are nearly like the source. If it is little, another starts from
     many peaks, since in an echo only a burst's first pulse stands out.
     """
-    matches = heard.match(patterns.flatten(0, 1)).unflatten(1, patterns.shape[:2])
-    marked, kinds = near(matches.shape[-1], marks, 6), indices(len(patterns), patterns)
-    tops = functional.max_pool1d(score_of(matches) * ~marked, 16, ceil_mode=True)
-    level = tops.topk(min(4, tops.shape[-1])).values.mean(-1).argmax(1)
-    patterns, matches = patterns[kinds, level], matches[:, kinds, level]
-    lasts = extent(patterns.amax(0), BEFORE)[1] - BEFORE
-    blank = PatternDetector(
-        patterns, heard.whitener, heard.floor, lasts, Scores(1, 1, 0, 1, 1), Rhythm.with_gaps(gaps), sensitivity
-    )
-
-    def guess(most: int, least: int = 1) -> Guess:
-        detector, pulses = _settled(heard, blank, score_of(matches), marked, most, least)
-        place = onset_frames(heard, pulses).clamp(0, len(marked) - 1)
-        likeness = matches[:, pulses.kind, place]
-        return Guess(detector, pulses, likeness, 0 * likeness, marked[place])
-
-    first = guess(matches.shape[-1])
-    if len(first.pulses) < FEWEST:
-        return [first, *(x for x in [guess(MOST_AVERAGED, MOST_AVERAGED)] if x.detector.rhythm.period)]
-    unsteady = len(first.pulses) > FEWEST + 2 and first.detector.rhythm.steadiness < 0.8
-    return [first, guess(FEWEST + 1)] if unsteady else [first]
+    patterns, matches = _at_best_level(seed.patterns, heard.match(seed.patterns), seed.marks)
+    lasts, rhythm = extent(patterns, BEFORE).strong - BEFORE, Rhythm.with_gaps(seed.gaps, patterns)
+    blank = PatternDetector(patterns, heard.whitener, heard.floor, lasts, Scores(1, 1, 0, 1, 1), rhythm, sensitivity)
+    first = _settled(heard, blank, matches, matches, seed.marks, heard.count, 1)
+    few = len(first.pulses) < FEWEST
+    if not few and (len(first.pulses) <= FEWEST + 2 or first.detector.rhythm.steadiness >= 0.8):
+        return [first]
+    most, least = (MOST_AVERAGED, MOST_AVERAGED) if few else (FEWEST + 1, 1)
+    second = _settled(heard, blank, matches, matches, seed.marks, most, least)
+    return [first] if few and not second.detector.rhythm.period else [first, second]
 
 
-def adapted(heard: Spectrogram, guess: Guess, marks: Tensor) -> Guess:
-    """Add to each kind's first pattern the medians of two halves of its pulses, and score each half by the other."""
-    detector, pulses, first = guess.detector, guess.pulses, guess.detector.patterns
-    if len(pulses) < FEWEST:
+def cycle_of(heard: Spectrogram, frames: np.ndarray) -> int:
+    """The frames from one pulse to the next, as far as a pattern may cover them."""
+    longest = round(LONGEST_S * heard.rate / heard.hop)
+    return max(2 * BEFORE, min(int(middle(np.diff(frames))), longest) if len(frames) > 1 else longest)
+
+
+def adapted(heard: Spectrogram, guess: Guess, marks: np.ndarray) -> Guess:
+    """Add to each kind's first pattern what two halves of its pulses share, and score each half by the other."""
+    detector = guess.detector
+    if len(guess.pulses) < FEWEST:
         return guess
-    count, place = heard.levels.shape[1], onset_frames(heard, pulses)
-    cycle = max(2 * BEFORE, min(int(place.diff().median()), round(LONGEST_S * heard.rate / heard.hop)))
-    best = (pulses.confidence + pulses.evidence).topk(min(MOST_AVERAGED, len(pulses))).indices.sort().values
-    place, kind, ahead = place[best], pulses.kind[best], cycle * 2 // 3
+
+    def shared(groups: list[np.ndarray], size: int) -> Tensor:
+        return usual_patches(heard.levels, groups, size, share=SHARED)
+
+    best, cycle = np.sort(np.argsort(-guess.merit, kind="stable")[:MOST_AVERAGED]), cycle_of(heard, guess.frames)
+    place, kind, ahead = guess.frames[best], guess.kinds[best], cycle * 2 // 3
     few = place[:: 1 + len(place) * cycle // 4000]
-    start = extent(heard.patches(few - ahead + BEFORE, ahead + cycle // 2).quantile(SHARED, 0), ahead + 2)[0]
-    late = start - ahead
-    _, strong, faded = extent(heard.patches(few + late, cycle + BEFORE // 2).quantile(SHARED, 0), BEFORE + 2)
+    late = extent(shared([few - ahead + BEFORE], ahead + cycle // 2), ahead + 2).start - ahead
+    _, strong, faded = extent(shared([few + late], cycle + BEFORE // 2), BEFORE + 2)
     size = max(SHORTEST, min(faded + 3, cycle + BEFORE // 2))
-    patches, halves, members = heard.patches(place + late, size), [], []
-    for k, pattern in enumerate(first):
-        own = (kind == k).nonzero()[:, 0]
-        # Taken two by two, each half has both of any two sounds that alternate.
-        for half in (own[(indices(len(own), own) + 1) // 2 % 2 == side] for side in (0, 1)):
-            halves.append(
-                patches[half].quantile(SHARED, 0)
-                if len(own) >= FEWEST
-                else pattern[:, (indices(size, own) + late).clamp(0, pattern.shape[1] - 1)]
-            )
-            members.append(near(count, place[half], 4))
-    learned, member = torch.stack(halves), torch.stack(members).unflatten(0, (-1, 2))
-    given, theirs = heard.match(first), moved(heard.match(learned), -late).unflatten(1, (-1, 2))
-    theirs = torch.where(member.any(1), (theirs * member.flip(1)).sum(2), theirs.mean(2))
-    usual = [float(score_of(x)[kind, place.clamp(0, count - 1)].median().clamp(min=1e-3)) ** 2 for x in (given, theirs)]
-    share, marked = usual[0] / (usual[0] + 2 * usual[1]), near(count, marks, 6)
-    detector = replace(detector, lasts=strong - BEFORE, learned=learned.unflatten(0, (-1, 2)), share=share, late=late)
-    most = count if detector.rhythm.period else len(pulses) + 1
-    detector, pulses = _settled(heard, detector, score_of(theirs).lerp(score_of(given), share), marked, most)
-    place = onset_frames(heard, pulses).clamp(0, count - 1)
-    return Guess(detector, pulses, given[:, pulses.kind, place], theirs[:, pulses.kind, place], marked[place])
+    # Taken two by two, each half has both of any two sounds that alternate.
+    kinds = [place[kind == k] for k in range(len(detector.patterns))]
+    halves = [own[(np.arange(len(own)) + 1) // 2 % 2 == side] for own in kinds for side in (0, 1)]
+    groups = [x + late if len(kinds[k // 2]) >= FEWEST else x[:0] for k, x in enumerate(halves)]
+    learned = _or_first(shared(groups, size), detector.patterns, late)
+    theirs, share = _by_the_other_half(heard.match(learned), guess.matches, late, halves)
+    detector = replace(detector, lasts=strong - BEFORE, learned=learned, share=share, late=late)
+    most = heard.count if detector.rhythm.period else len(guess.pulses) + 1
+    return _settled(heard, detector, guess.matches, theirs, marks, most, 1)
+
+
+@batched(lambda learned, *_: (learned.device, learned.shape[:-1]))
+def _or_first(learned: list[Tensor], first: list[Tensor], late: list[int]) -> list[Tensor]:
+    """A kind with too few pulses to learn from, which is NaN, keeps its first guess."""
+    own, given = Signals.of(learned), Signals.of(first)
+    frames = indices(own.samples.shape[-1], given.ends) + each(late, given.ends)[:, None]
+    frames = frames.clamp(min=0).minimum(given.ends[:, None] - 1)[:, None, None]
+    moved = given.samples.take_along_dim(frames, 3).repeat_interleave(2, 1)
+    return unstacked(moved.where(own.samples.isnan(), own.samples), own.lengths)
+
+
+@batched(lambda matches, *_: (matches.device, matches.shape[:-1]))
+def _by_the_other_half(
+    matches: list[Tensor], given: list[Tensor], late: list[int], halves: list[list[np.ndarray]]
+) -> list[tuple[Tensor, float]]:
+    """Each kind's matches, with no pulse matched to itself; and the share that the `given` ones deserve beside them."""
+    both, frames = Signals.of(matches), [x for own in halves for x in own]
+    theirs = advanced(both, late).unflatten(2, (-1, 2))
+    member, exact = (_marked(frames, theirs, radius).view_as(theirs[:, :1]) for radius in (4, 0))
+    theirs = torch.where(member.any(3), (theirs * member.flip(3)).sum(3), theirs.mean(3))
+    row, kind, place = exact.any(3)[:, 0].nonzero().T.contiguous()
+    scores = torch.stack([score_of(x[row, :, kind, place]) for x in (stacked(given), theirs)])
+    first, learned = Ragged(row, len(both)).median(scores).clamp(min=LEAST_SCORE).square()
+    return list(zip(unstacked(theirs, both.lengths), (first / (first + 2 * learned)).tolist(), strict=True))

@@ -6,20 +6,26 @@ A guess is described by a few measures, and their weighted sum is its log odds. 
 import math
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from sepkit.dsp.lockstep import batched
+from sepkit.dsp.ragged import Signals, each, stacked
+from sepkit.dsp.tensors import unit
 from sepkit.pulses.detect.matched import CLEAR
-from sepkit.pulses.detect.patterns import onset_frames
 from sepkit.pulses.fits import Fits
 from sepkit.pulses.learn.patterns import Guess
 from sepkit.pulses.learn.waveforms import FAINT
 from sepkit.pulses.learn.weights import WEIGHTS
 from sepkit.pulses.rhythm import regularity, same_beat
-from sepkit.pulses.spectrogram import BEFORE, Spectrogram
+from sepkit.pulses.series import columns, distinct, middle
+from sepkit.pulses.spectrogram import BEFORE, Spectrogram, usual_patches
 
 PRESENT = 1.0
 """Log odds from which a source counts as present. To invent one is taken to be e times as bad as to miss one."""
+CLICK_S = 0.025
+"""A sound with most of its energy within this is also looked for by its waveform."""
 FEWEST_UNAIDED = 5
 """Repeats needed to call a sound a source when there is no example."""
 
@@ -50,55 +56,80 @@ class Presence:
         )
 
 
-def _of_train(pulses: Fits, rate: int, precision_s: float) -> dict[str, float]:
-    beat = regularity(pulses.time / rate, precision_s)
-    steps = pulses.gain.clamp(min=1e-9).log().diff().abs()
-    return {
-        "count": math.log(len(pulses)),
-        "regularity": math.log1p(beat),
-        "regularity_per_pulse": beat / len(pulses),
-        "level_steps": math.log(0.05 + float(torch.cat([steps, steps.new_tensor([0.3])]).median())),
-    }
+@batched(lambda pulses, *_: pulses.time.device)
+def _of_train(
+    trains: list[Fits], own: list[np.ndarray], gaps: list[np.ndarray], *, rate: int, precision_s: float, beat_s: float
+) -> list[tuple[dict[str, float], float]]:
+    """The measures of a train; and the odds that its `own` pulses keep the beat, to within `beat_s`."""
+    pulses = Fits.packed(trains)
+    rows, times = pulses.rows, pulses.time / rate
+    index = torch.as_tensor(np.flatnonzero(np.concatenate(own)), device=times.device)
+    steps = rows.steps(pulses.gain.clamp(min=1e-9).log(), 0.3).abs()
+    table = torch.stack([regularity(times, rows, precision_s), rows.median(steps)], 1).tolist()
+    measures = [
+        {
+            "count": math.log(len(train)),
+            "regularity": math.log1p(beat),
+            "regularity_per_pulse": beat / len(train),
+            "level_steps": math.log(0.05 + step),
+        }
+        for train, (beat, step) in zip(trains, table, strict=True)
+    ]
+    return list(zip(measures, same_beat(times[index], rows[index], gaps, beat_s), strict=True))
 
 
-def by_waveform(pulses: Fits, marked: Tensor, gaps: Tensor, rate: int, sensitivity: float, *, aided: bool) -> Presence:
-    """`marked` pulses are those that the templates were cut from, which prove nothing. `gaps` are the example's."""
-    by, evidence = "waveform" + ", unaided" * (not aided), pulses.evidence[~marked].clamp(min=0)
-    if len(evidence) < (1 if aided else FEWEST_UNAIDED):
+def by_waveform(
+    pulses: Fits, marks: np.ndarray, gaps: np.ndarray, rate: int, sensitivity: float, *, aided: bool
+) -> Presence:
+    """Pulses at the `marks` are those that the templates were cut from, and prove nothing. `gaps` are the example's."""
+    by, (time, evidence) = "waveform" + ", unaided" * (not aided), columns(pulses, names=("time", "evidence"))
+    own = (np.abs(time[:, None] - marks) >= CLICK_S * rate).all(1)
+    if len(evidence := evidence[own].clip(min=0)) < (1 if aided else FEWEST_UNAIDED):
         return Presence(by, {})
     measures = {
-        "evidence": math.log1p(float((evidence - FAINT).clamp(min=0).sum())),
-        "clear_evidence": math.log1p(float((evidence - CLEAR).clamp(min=0).sum()) / CLEAR),
-        "usual_evidence": math.log1p(float(evidence.median())),
+        "evidence": math.log1p((evidence - FAINT).clip(min=0).sum()),
+        "clear_evidence": math.log1p((evidence - CLEAR).clip(min=0).sum() / CLEAR),
+        "usual_evidence": math.log1p(middle(evidence)),
     }
-    beat = same_beat(pulses.time[~marked] / rate, gaps, 0.001)
-    return Presence(by, measures | _of_train(pulses, rate, 0.0002), sensitivity, beat=beat)
+    train, beat = _of_train(pulses, own, gaps, rate=rate, precision_s=0.0002, beat_s=0.001)
+    return Presence(by, measures | train, sensitivity, beat=beat)
 
 
-def by_pattern(guess: Guess, heard: Spectrogram, gaps: Tensor, *, aided: bool) -> Presence:
+@batched(lambda heard, _, first: (heard.key, len(first)))
+def _of_pulse(heard: list[Spectrogram], usual: list[Tensor], first: list[Tensor]) -> list[dict[str, float]]:
+    """How a (1, n_bands, size) usual pulse stands out of the recording, and how like the `first` guess it is."""
+    pulse, floors = Signals.of(usual), torch.stack([x.floor for x in heard])
+    levels, rows = distinct([x.levels for x in heard])
+    values, ratios = pulse.samples[:, 0], pulse.samples[:, 0].expm1()
+    contrast = (values - values[..., : BEFORE - 2].mean(2, keepdim=True)).clamp(min=0)
+    power = (levels.expm1().sum(2, keepdim=True)[rows] * floors).sum((1, 2)) / each([x.count for x in heard], floors)
+    loudness = (ratios * -(-contrast).expm1() * floors).sum(1).amax(1) / power.clamp(min=1e-30)
+    # An echo blurs a sound's shape in time, but leaves its colour.
+    after = ratios[..., BEFORE:].sum(2) / (pulse.ends[:, None] - BEFORE)
+    colours = torch.stack([stacked(first).amax((1, 3)), after.log1p()])
+    measures = {
+        "contrast": (0.2 + contrast.flatten(1).topk(8).values.mean(1)).log(),
+        "loudness": loudness.clamp(1e-4, 30).log(),
+        "colour": unit(colours - colours.mean(2, keepdim=True)).prod(0).sum(1).clamp(-0.98, 0.98).atanh(),
+    }
+    return [dict(zip(measures, x, strict=True)) for x in torch.stack(list(measures.values()), 1).tolist()]
+
+
+def by_pattern(guess: Guess, heard: Spectrogram, gaps: np.ndarray, *, aided: bool) -> Presence:
     by, own, detector = "pattern" + ", unaided" * (not aided), ~guess.marked, guess.detector
     if own.sum() < (1 if aided else FEWEST_UNAIDED) or not (aided or detector.learned is not None):
         return Presence(by, {})
-    place = onset_frames(heard, guess.pulses)[:64] + detector.late
-    usual = heard.patches(place, BEFORE + max(8, min(64, detector.lasts))).median(0).values
-    contrast = (usual - usual[:, : BEFORE - 2].mean(1, keepdim=True)).clamp(min=0)
-    powers = heard.levels.expm1().mean(1, keepdim=True) * heard.floor
-    loudness = (usual.expm1() * -(-contrast).expm1() * heard.floor).sum(0).max() / powers.sum().clamp(min=1e-30)
-    values = torch.cat([guess.likeness[:, own].mean(1), guess.agreement[:, own].mean(1)]).clamp(0.02, 1.2).log()
+    usual = usual_patches(heard.levels, [guess.frames[:64] + detector.late], BEFORE + max(8, min(64, detector.lasts)))
+    values = np.log(np.concatenate([guess.likeness, guess.agreement])[:, own].mean(1).clip(0.02, 1.2))
     scores = detector.scores
     measures = dict(zip(("likeness", "plain_likeness", "agreement", "plain_agreement"), values.tolist(), strict=True))
     measures |= {
         "separation": math.log1p(max(0.0, (scores.usual - scores.chance) / scores.tail)),
         "scatter": math.log(scores.spread / scores.usual),
-        "contrast": math.log(0.2 + float(contrast.flatten().topk(8).values.mean())),
-        "loudness": float(loudness.clamp(1e-4, 30).log()),
     }
-    if aided:
-        # An echo blurs a sound's shape in time, but leaves its colour.
-        colours = torch.stack([detector.patterns.amax((0, 2)), usual[:, BEFORE:].expm1().mean(1).log1p()])
-        measures["colour"] = float(colours.corrcoef()[0, 1].nan_to_num(0).clamp(-0.98, 0.98).atanh())
+    measures |= {name: x for name, x in _of_pulse(heard, usual, detector.patterns).items() if aided or name != "colour"}
     if detector.learned is None:
         by, measures = "pattern, few pulses", {name: x for name, x in measures.items() if "agreement" not in name}
-        measures["least_likeness"] = float(guess.likeness[:, own].mean(0).min().clamp(0.02, 1.2).log())
-    beat = same_beat(guess.pulses.time[own] / heard.rate, gaps, heard.hop / heard.rate)
-    return Presence(by, measures | _of_train(guess.pulses, heard.rate, 0.001), detector.sensitivity, beat=beat)
+        measures["least_likeness"] = math.log(guess.likeness[:, own].mean(0).min().clip(0.02, 1.2))
+    train, beat = _of_train(guess.pulses, own, gaps, rate=heard.rate, precision_s=0.001, beat_s=heard.hop / heard.rate)
+    return Presence(by, measures | train, detector.sensitivity, beat=beat)

@@ -4,17 +4,18 @@ import math
 from dataclasses import replace
 from typing import Any
 
+from torch import Tensor
 from torch.nn import functional
 
+from sepkit.dsp.lockstep import shared
 from sepkit.dsp.recording import Example, Recording
 from sepkit.errors import require
 from sepkit.pulses.learn.parts import learned_part
 from sepkit.pulses.learn.patterns import LONGEST_S
 from sepkit.pulses.learn.presence import PRESENT
-from sepkit.pulses.learn.search import SAMPLE_S, WINDOW_S, Search, searches
+from sepkit.pulses.learn.search import SAMPLE_S, WINDOW_S, Search, searches, templates_of
 from sepkit.pulses.remove.steady import Drone, Lines, Steady
 from sepkit.pulses.source import Part, PatternPart, Source, WaveformPart
-from sepkit.pulses.templates import together
 
 SHORTEST_S = 0.004
 MOST_TEMPLATES = 64
@@ -37,12 +38,18 @@ def _steady(search: Search, recording: Recording, part: Part | None) -> list[Ste
     return [x for x in found if x and any(map(x.is_in, recording.excerpts(WINDOW_S)))]
 
 
+@shared
+def _held_for(audio: Tensor, *, rate: int, share: float) -> float:
+    """The most seconds on end for which it keeps this share of its greatest power."""
+    levels = functional.avg_pool1d(audio[None].square(), rate // 20, ceil_mode=True)[0]
+    loud = levels > share * levels.max()
+    return int((~loud).cumsum(0)[loud].bincount().max()) / 20
+
+
 def _check_length(search: Search, part: Part, rate: int) -> None:
     """Refuse a sound that comes and goes, but is held for longer than a pattern can be."""
     for example in search.examples if isinstance(part, PatternPart) else ():
-        levels = functional.avg_pool1d(example.audio[None].square(), rate // 20, ceil_mode=True)[0]
-        loud = levels > (0.05 if part.lasts > rate / 2 else 0.5) * levels.max()
-        seconds = int((~loud).cumsum(0)[loud].bincount().max()) / 20
+        seconds = _held_for(example.audio, rate=rate, share=0.05 if part.lasts > rate / 2 else 0.5)
         require(
             seconds <= LONGEST_S or 0 < part.period < LONGEST_S,
             f"the example {example.name} is one sound of {seconds:.1f} s, and the limit is 2 s; "
@@ -63,14 +70,14 @@ def learn_source(
     """
     rate, parts, decisions = recording.rate, [], list[dict[str, Any]]()
     wanted = searches(known, rate, sensitivity, by_pattern=variation)
-    given = together([x.templates for search in wanted for x in search.readings]) if known else None
+    given = templates_of(*(x for search in wanted for x in search.readings)) if known else None
     count = len(given.names) if given else 0
     require(count <= MOST_TEMPLATES, f"known yields {count} templates, and the limit is {MOST_TEMPLATES}")
     if recording.seconds < SHORTEST_S or recording.length < 16:
         return Source((), given, rate)
     steady: list[Steady] = []
     for search in wanted:
-        part, presence = learned_part(search, search.through(recording))
+        part, presence = learned_part(search.through(recording))
         if part:
             _check_length(search, part, rate)
             parts.append(replace(part, presence=1 / (1 + math.exp(-max(presence.log_odds, PRESENT)))))

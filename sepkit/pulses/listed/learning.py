@@ -9,24 +9,31 @@ from torch.nn import functional
 
 from sepkit.dsp.framing import cut_at, fade
 from sepkit.dsp.recording import Recording
-from sepkit.dsp.tensors import indices, tiny
+from sepkit.dsp.tensors import tiny
 from sepkit.pulses.clipping import clipped
 from sepkit.pulses.detect.matched import Detector
-from sepkit.pulses.detect.patterns import PatternDetector, Scores, extent, near, onset_frames, strongest
+from sepkit.pulses.detect.patterns import LEAST_SCORE, NEAREST, PatternDetector, Scores, onset_frames
+from sepkit.pulses.detect.scan import peaks
 from sepkit.pulses.examples.reading import ExamplePulses
 from sepkit.pulses.fits import Fits
-from sepkit.pulses.learn import adaptation, coherent, patterns
-from sepkit.pulses.learn.search import SAMPLE_S, WINDOW_S, Sample, is_click
+from sepkit.pulses.learn import adaptation, coherent
+from sepkit.pulses.learn.excerpts import leftovers
+from sepkit.pulses.learn.extent import extent
+from sepkit.pulses.learn.parts import MOST_SHOWN, pattern_part
+from sepkit.pulses.learn.patterns import MOST_AVERAGED, SHORTEST, cycle_of
+from sepkit.pulses.learn.sample import Sample
+from sepkit.pulses.learn.search import SAMPLE_S, WINDOW_S, at_unit_peak, is_click, templates_of
 from sepkit.pulses.learn.waveforms import MOST_PULSES, ROOM_S
 from sepkit.pulses.listed.fitting import by_waveform
 from sepkit.pulses.remove.variances import EXAMPLE_LEAD_S
 from sepkit.pulses.rhythm import Rhythm
-from sepkit.pulses.source import Part, PatternPart, WaveformPart
-from sepkit.pulses.spectrogram import BEFORE, Spectrogram, score_of
-from sepkit.pulses.templates import LEAD_S, LONGEST_S, Templates, together
+from sepkit.pulses.series import columns, middle, near
+from sepkit.pulses.source import Part, WaveformPart
+from sepkit.pulses.spectrogram import BEFORE, score_of, usual_patches
+from sepkit.pulses.templates import LEAD_S, LONGEST_S, Templates
 
 ROUNDS = 3
-FEWEST_AVERAGED, MOST_SHOWN = 3, 16
+FEWEST_AVERAGED = 3
 EXPLAINED = 0.8
 """A waveform repeats if it accounts for this share of its pulses."""
 LEAD_IN_S = 0.5
@@ -61,10 +68,10 @@ def part_from_marks(
 ) -> Part:
     """The examples' waveforms where those recur, or else a pattern. `shown` has one for each kind, or none."""
     if shown and sample.audio.diff().any():
-        exact, pulses = _waveform_part(sample, marks, shapes := together([x.templates for x in shown]), variation)
+        exact, pulses = _waveform_part(sample, marks, shapes := templates_of(*shown), variation)
         if is_click(shapes) or _explained(exact, sample.audio, pulses) > EXPLAINED:
             return exact
-    pattern = _pattern_part(sample, marks, names)
+    pattern = pattern_part(sample, *_detector_at(sample, marks, len(names)), names)
     if len(shown) == 1:
         return replace(pattern, examples=_cut_out(shown[0].audio, shown[0].pulses, sample.rate, pattern.lasts))
     if len(marks) < FEWEST_AVERAGED:
@@ -84,19 +91,16 @@ def _cut_out(audio: Tensor, pulses: Fits, rate: int, lasts: int) -> Tensor:
 
 def _explained(part: WaveformPart, audio: Tensor, pulses: Fits) -> float:
     """The share of the sound at a usual pulse that its template accounts for, with the highs stressed."""
-    turned, templates = part.turned(audio), part.detector.templates
-    whole, left = (
-        cut_at(x.diff(), pulses.time.long(), max(2, part.lasts)).square().sum((1, 2))
-        for x in (turned, templates.residual(turned, pulses))
-    )
-    return 1 - float((left / (whole + tiny(whole))).median())
+    starts = columns(pulses, names=("time",)).astype(int)
+    sound, (left,) = leftovers(part, audio, pulses, starts, max(2, part.lasts))
+    return float(middle(sound / (sound + left)))
 
 
 def _waveform_part(sample: Sample, marks: Fits, shown: Templates, variation: bool) -> tuple[WaveformPart, Fits]:
     """Adapt the one-channel templates of examples to the marks, whose kinds index them."""
-    missing, (audio, level) = clipped(sample.audio), coherent.normalised(sample.audio)
+    missing, (audio, level) = clipped(sample.audio), sample.normalised
     (channels, rotation), marks = coherent.live_channels(audio), marks[:MOST_PULSES]
-    waves = shown.waves / shown.waves.abs().amax((1, 2), keepdim=True)
+    waves = at_unit_peak(shown).waves
     tries = [(replace(shown, waves=sign * waves), channel) for channel in channels for sign in (1, -1)]
     fits = [by_waveform(Detector(x), audio[channel, None], missing, marks) for x, channel in tries]
     best = int(torch.stack([x.evidence.sum() for x in fits]).argmax())
@@ -114,24 +118,19 @@ def _waveform_part(sample: Sample, marks: Fits, shown: Templates, variation: boo
     return WaveformPart(detector, rotation / level, rotation.T * level, variation=variation), pulses
 
 
-def _pattern_part(sample: Sample, marks: Fits, names: tuple[str, ...]) -> PatternPart:
-    """What the spectrogram shows at the marks of each kind, which index the names."""
-    rate, (audio, level) = sample.rate, coherent.normalised(sample.audio)
-    heard, seconds = Spectrogram.of(audio, rate), audio.shape[-1] / rate
-    place = onset_frames(heard, marks).clamp(max=heard.levels.shape[1] - 1)
-    longest = round(patterns.LONGEST_S * rate / heard.hop)
-    cycle = max(2 * BEFORE, min(int(place.diff().median()) if len(place) > 1 else longest, longest))
-    rows = [(marks.kind == kind).nonzero()[: patterns.MOST_AVERAGED, 0] for kind in range(len(names))]
-    usual = torch.stack([heard.patches(place[own], cycle + BEFORE // 2).median(0).values for own in rows])
-    _, strong, faded = extent(usual.amax(0), BEFORE + 2)
-    usual = usual[..., : max(patterns.SHORTEST, faded + 3)]
-    lasts, score = max(1, strong - BEFORE), score_of(heard.match(usual)).amax(0)
-    others = strongest(score.masked_fill(near(len(score), place, max(6, lasts)), 0), lasts)
-    scores = Scores.of(score[place].clamp(min=1e-3), score[others], seconds)
-    detector = PatternDetector(usual, heard.whitener, heard.floor, lasts, scores, Rhythm.of(marks.time / rate, seconds))
-    blank = Templates(audio[None, :, :1], names, rate)
-    best = torch.stack([own[score[place[own]].argmax()] for own in rows])
-    size = min(round(LONGEST_S * rate), 2 * lasts * heard.hop + 4 * blank.lead)
-    gain = detector.gains(heard, place[best], indices(len(names), audio))
-    waves = cut_at(audio, marks.time[best].long() - blank.lead, size) * (level / gain[:, None, None])
-    return PatternPart(detector, level, replace(blank, waves=waves))
+def _detector_at(sample: Sample, marks: Fits, n_kinds: int) -> tuple[PatternDetector, Fits]:
+    """For what the spectrogram shows at the marks of each kind; and the marks with their scores and gains."""
+    heard, seconds = sample.heard, sample.audio.shape[-1] / sample.rate
+    place = onset_frames(heard, marks).clamp(max=heard.count - 1)
+    frames, kinds = torch.stack([place, marks.kind]).cpu().numpy()
+    groups = [frames[kinds == kind][:MOST_AVERAGED] for kind in range(n_kinds)]
+    usual = usual_patches(heard.levels, groups, cycle_of(heard, frames) + BEFORE // 2)
+    _, strong, faded = extent(usual, BEFORE + 2)
+    usual = usual[..., : max(SHORTEST, faded + 3)]
+    lasts, score = max(1, strong - BEFORE), score_of(heard.match(usual)[None])[0].amax(0)
+    rest = score * torch.as_tensor(~near(heard.count, frames, max(6, lasts)), device=heard.device)
+    others = rest[peaks(rest, max(NEAREST, lasts)) & (rest > 0)]
+    (scores,) = Scores.of(score[None, place].clamp(min=LEAST_SCORE), others[None], [seconds])
+    rhythm = Rhythm.of(marks.time / sample.rate, seconds)
+    detector = PatternDetector(usual, heard.whitener, heard.floor, lasts, scores, rhythm)
+    return detector, replace(marks, evidence=score[place], gain=detector.gains(heard, place, marks.kind))
