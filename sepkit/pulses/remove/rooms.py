@@ -137,7 +137,7 @@ class RoomFit:
         dry, rate, lead, revise = self.part.dry, self.rate, self.part.templates.lead, self.revise and leading
         if self._rough and leading:  # kinds that share one room must share one onset too
             alike = replace(pulses, kind=pulses.kind * (dry is None))
-            pulses = replace(pulses, time=aligned(audio, rate, alike, self._lasts).time)
+            pulses = replace(pulses, time=aligned(audio, rate, alike, self._lasts))
         start = pulses
         if dry and revise:
             start = (by_colour if self._rough else by_direct_sound)(dry, audio, pulses)

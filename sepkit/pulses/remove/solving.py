@@ -6,6 +6,7 @@ from torch import Tensor
 from sepkit.dsp.framing import Frames, blur
 from sepkit.dsp.ragged import Ragged
 from sepkit.dsp.tensors import indices, tiny
+from sepkit.pulses.remove.stretches import as_complex, as_real, doubled
 from sepkit.pulses.remove.train import Basis, Train, Weights
 
 STEPS = 6
@@ -44,30 +45,36 @@ def solved(
     train: Train, weights: Weights, columns: Ragged, audio: Tensor, cells: Tensor, variance: Tensor, certainty: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The responses after a few steps of conjugate gradients from the present cells, and what they leave."""
-    frames, scale, step = Frames(weights.grid.frames.size, 2), variance.sqrt(), 1 / (1 + variance * certainty)
-    values = cells * ((variance > 0) / scale.clamp(min=tiny(scale)))
-    edges = torch.ones_like(scale[0, 0]).index_fill_(0, indices(2, scale) * (scale.shape[-1] - 1), 0.5)
-    edges = edges.repeat_interleave(2).repeat(scale.shape[1])
+    frames, scale, step = (
+        Frames(weights.grid.frames.size, 2),
+        doubled(variance.sqrt()),
+        doubled(1 / (1 + variance * certainty)),
+    )
+    values = as_real(cells) * (scale > 0) / scale.clamp(min=tiny(scale))
+    edges = torch.ones_like(variance[0])
+    edges[:, :: edges.shape[1] - 1] = 0.5
+    edges = doubled(edges).flatten()
 
     def back(signal: Tensor) -> Tensor:
-        return frames.stft(train.adjoint(weights(signal))).mul_(scale)
+        return as_real(frames.stft(train.adjoint(signal))).mul_(scale)
 
-    def forth(values: Tensor) -> Tensor:
-        return train.render(frames.istft(values * scale, train.span))
+    def responses(values: Tensor) -> Tensor:
+        return frames.istft(as_complex(values * scale), train.span)
 
     def dot(left: Tensor, right: Tensor) -> Tensor:
-        return columns.sum((torch.view_as_real(left) * torch.view_as_real(right)).flatten(1) @ edges) + tiny(scale)
+        return columns.sum((left * right).flatten(1) @ edges) + tiny(scale)
 
-    residual, owner = audio - forth(values), columns.owner[:, None, None]
-    pull = back(residual).sub_(values)
+    residual, owner = audio - train.render(responses(values)), columns.owner[:, None, None]
+    pull = back(weights(residual)).sub_(values)
     direction, before = torch.zeros_like(values), scale.new_ones(columns.count)
-    for _ in range(STEPS):
+    for count in range(STEPS):
         guess = pull * step
         size = dot(guess, pull)
         direction, before = guess.addcmul_(direction, (size / before)[owner]), size
-        image = back(sound := forth(direction)).add_(direction)
-        length = size / dot(direction, image)
+        weighted = weights(sound := train.render(responses(direction)))
+        length = size / (train.stretches.sum(sound * weighted) + dot(direction, direction))
         values.addcmul_(direction, length[owner])
-        pull.addcmul_(image, length[owner], value=-1)
         residual.addcmul_(sound, train.stretches.held(length), value=-1)
-    return frames.istft(values.mul_(scale), train.span), residual
+        if count < STEPS - 1:
+            pull.addcmul_(back(weighted).add_(direction), length[owner], value=-1)
+    return responses(values), residual

@@ -55,6 +55,27 @@ def joined(parts: Sequence[Tensor]) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(list(parts))
 
 
+def blur_kernel(first: Tensor, place: Tensor, count: Tensor, passes: int, like: Tensor) -> tuple[Tensor, Tensor]:
+    """With these, `weighted_rows` does `blur` at each place in its own run of `count` rows from `first`."""
+    first, place, count = first[..., None], place[..., None], count[..., None]
+    place = (place + indices(2 * passes + 1, like) - passes) % (2 * count)
+    rows = (first + place.minimum(2 * count - 1 - place)).flatten(0, -2)
+    return rows, each([math.comb(2 * passes, k) / 4**passes for k in range(2 * passes + 1)], like).repeat(len(rows), 1)
+
+
+def doubled(values: Tensor) -> Tensor:
+    """Each value twice, to go with `as_real` spectra. Complex times real would convert the real factor every time."""
+    return torch.view_as_real(torch.complex(values, values)).flatten(-2)
+
+
+def as_real(spectra: Tensor) -> Tensor:
+    return torch.view_as_real(spectra).flatten(-2)
+
+
+def as_complex(pairs: Tensor) -> Tensor:
+    return torch.view_as_complex(pairs.unflatten(-1, (-1, 2)))
+
+
 @dataclass(frozen=True)
 class Stretches:
     """How long each of the signals is that lie end to end on a last axis. `like` has their device and dtype."""
@@ -78,8 +99,11 @@ class Stretches:
     def apart(self, signal: Tensor) -> list[Tensor]:
         return list(signal.split(self.lengths, -1))
 
+    def sum(self, signal: Tensor) -> Tensor:
+        return stacked(self.apart(signal)).sum(-1)
+
     def mean(self, signal: Tensor) -> Tensor:
-        return stacked(self.apart(signal)).sum(-1) / self.sizes
+        return self.sum(signal) / self.sizes
 
     def held(self, values: Tensor) -> Tensor:
         """Each stretch's value, for as long as it lasts."""
@@ -170,10 +194,8 @@ class Grid:
     def blur(self, values: Tensor, passes: int = 1) -> Tensor:
         """`blur` along time, within each stretch."""
         if passes not in self._kernels:
-            count, first = (x[self.rows.owner, None] for x in (self.rows.sizes, self.rows.bounds))
-            place = (self.rows.place[:, None] + indices(2 * passes + 1, values) - passes) % (2 * count)
-            weights = each([math.comb(2 * passes, k) / 4**passes for k in range(2 * passes + 1)], values)
-            self._kernels[passes] = first + place.minimum(2 * count - 1 - place), weights.repeat(len(place), 1)
+            count, first = (x[self.rows.owner] for x in (self.rows.sizes, self.rows.bounds))
+            self._kernels[passes] = blur_kernel(first, self.rows.place, count, passes, values)
         return weighted_rows(values, *self._kernels[passes])
 
     def sum(self, values: Tensor) -> Tensor:

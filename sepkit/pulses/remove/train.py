@@ -13,7 +13,7 @@ from sepkit.dsp.framing import blur, delay, fast_size
 from sepkit.dsp.tensors import add_at, indices, power
 from sepkit.pulses.fits import Fits
 from sepkit.pulses.remove.sparse import Sparse
-from sepkit.pulses.remove.stretches import Grid, Spacing, Stretches
+from sepkit.pulses.remove.stretches import Grid, Spacing, Stretches, as_real, doubled
 
 FRAME_S = 0.032
 PULSES_PER_COSINE, MOST_COSINES = 3, 32
@@ -173,7 +173,12 @@ class Weights:
         return cls(grid, variance.add_(doubt).add_(floor[grid.rows.owner, None]).reciprocal_())
 
     def __call__(self, signal: Tensor) -> Tensor:
-        return self.grid.istft(self.grid.stft(signal).mul_(self.precision))
+        as_real(spectra := self.grid.stft(signal)).mul_(self._doubled)
+        return self.grid.istft(spectra)
+
+    @cached_property
+    def _doubled(self) -> Tensor:
+        return doubled(self.precision)
 
     def _following(self, train: Train) -> Sparse:
         """Picks the half-overlapped frames from each pulse's start."""
