@@ -55,14 +55,15 @@ def _by_recursion(lags: Tensor) -> Tensor:
     The taps so far and the correlations that they leave obey one recursion and lie at different lags, so one
     array holds both. Where they meet, it holds 1 plus the error.
     """
-    order, forward, spare = len(lags) - 1, lags, torch.empty_like(lags)
-    backward = functional.pad(lags, (0, 0, order, 0))
-    meeting = backward[order].fill_(2)
-    for k in range(order):
-        reflection, delayed = forward[k + 1] / (1 - meeting), backward[order - 1 - k : 2 * order - k]
-        forward, spare = torch.addcmul(forward, delayed, reflection, out=spare), forward
-        delayed.addcmul_(spare, reflection)
-    return forward.mul_((meeting - 1).rsqrt_())
+    order, backward = len(lags) - 1, functional.pad(lags, (0, 0, len(lags) - 1, 0))
+    meeting, one = backward[order].fill_(2), lags.new_ones(())
+    forward, spare = ((x, x.unbind()) for x in (lags, torch.empty_like(lags)))
+    for k, delayed in enumerate(reversed(backward.unfold(0, order + 1, 1)[:order].mT.unbind())):
+        reflection = forward[1][k + 1] / (one - meeting)
+        torch.addcmul(forward[0], delayed, reflection, out=spare[0])
+        delayed.addcmul_(forward[0], reflection)
+        forward, spare = spare, forward
+    return forward[0].mul_((meeting - 1).rsqrt_())
 
 
 def _by_factoring(lags: Tensor) -> Tensor:

@@ -16,12 +16,11 @@ def clipped(audio: list[Tensor]) -> list[Tensor | None]:
     samples = (signals := Signals.of(audio).centred()).samples
     high, low = samples.amax(-1, keepdim=True), samples.amin(-1, keepdim=True)
     at_rail = torch.stack([samples >= high - 1e-5 * (high - low), samples <= low + 1e-5 * (high - low)])
-    runs = (at_rail[..., 1:] & at_rail[..., :-1]).count_nonzero(-1)[..., None]
-    flat = (runs >= 3) & (torch.stack([high, -low]) > 0.2 * (high - low))
-    if not any(found := flat.any((0, 2, 3)).tolist()):
+    if samples.shape[-1] < 2 or not (pairs := at_rail[..., 1:] & at_rail[..., :-1]).view(torch.uint8).max():
         return [None] * len(audio)
+    flat = (pairs.sum(-1, keepdim=True) >= 3) & (torch.stack([high, -low]) > 0.2 * (high - low))
     masks = signals.like((at_rail & flat).any(0).any(1, keepdim=True)).apart()
-    return [mask if own else None for mask, own in zip(masks, found, strict=True)]
+    return [mask if own else None for mask, own in zip(masks, flat.any((0, 2, 3)).tolist(), strict=True)]
 
 
 @batched(lambda audio, _, rate: (signal_key(audio), rate))

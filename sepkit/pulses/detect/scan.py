@@ -84,7 +84,7 @@ def _scan(signals: Signals, bank: Bank, spacing: int, least_z: float) -> Fits:
     late, early = window.square().view(2, hop)[:, place % hop]
     norm = (norm.gather(2, before) * early).addcmul_(norm.gather(2, before + 1), late)
 
-    heights = (cells.amax(-1) * norm.rsqrt()).masked_fill_(starts >= ends, 0)
+    heights = (functional.max_pool1d(cells.flatten(2), spacing) * norm.rsqrt()).masked_fill_(starts >= ends, 0)
     best = heights.amax(1)
     owner, cell = (peaks(best) & (best > least_z)).nonzero().unbind(1)
     kind = heights[owner, :, cell].argmax(1)
