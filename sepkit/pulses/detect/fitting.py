@@ -24,6 +24,8 @@ FINE_ORDER_S = 0.01
 HOPELESS = 100.0
 """A rival that trails by this many nats is not fitted. A wrong fit spoils the background model that it
 leaves, and so never leads the right one by much."""
+BEATEN = 30.0
+"""Nor is one that trails by this many after its first step given another."""
 MISMATCH = 0.15
 """The share of its match that the right kind may lack while the templates are still being learned."""
 SETTLED = 0.05
@@ -208,19 +210,18 @@ class Fitter:
         self, segments: Segments, kind: Tensor, offset: Tensor, gain: Tensor, lag: Tensor
     ) -> dict[str, Tensor]:
         """Up to two steps for each of the (n, n_hypotheses) fits. A hopeless one stays `lag` behind the first."""
-        fit = {
-            "offset": offset.clone(),
-            "gain": gain.clone(),
-            "progress": torch.where(lag < HOPELESS, torch.inf, 0 * gain),
-        }
+        fit = {"offset": offset.clone(), "gain": gain.clone(), "progress": torch.zeros_like(gain)}
         fit |= {name: torch.ones_like(gain) for name in ("evidence", "gain_variance", "time_variance")}
+        wanted, without = lag < HOPELESS, self.judge(segments.audio, segments.gaps)[0]
         for _ in range(2):
-            rows, columns = (fit["progress"] > SETTLED).nonzero().unbind(1)
+            rows, columns = wanted.nonzero().unbind(1)
             if len(rows):
                 starts = (x[rows, columns, None] for x in (kind, fit["offset"], fit["gain"]))
                 for name, values in self.polish(segments[rows], *starts).items():
                     fit[name][rows, columns] = values[:, 0]
-        fit["evidence"] = torch.where(lag < HOPELESS, fit["evidence"], fit["evidence"][:, :1] - lag)
+            evidence = fit["evidence"].where(lag < HOPELESS, fit["evidence"][:, :1] - lag) - without
+            wanted = (fit["progress"] > SETTLED) & (evidence > evidence.amax(1, keepdim=True) - BEATEN)
+        fit["evidence"] = evidence
         fit["time"] = segments.origin + fit.pop("offset")
         del fit["progress"]
         return fit
@@ -296,7 +297,6 @@ class Fitter:
                 kind, offset, gain, lag = self.rivals(segments, own, within)
             fit = self.polished(segments, kind, offset, gain, lag)
             score = fit["evidence"] + prior(rows, kind, fit)
-            fit["evidence"] -= self.judge(segments.audio, segments.gaps)[0]
             top, best = score.max(1, keepdim=True)
             second, other = score.masked_fill(kind == kind.gather(1, best), -torch.inf).max(1, keepdim=True)
             chosen = {name: values.gather(1, best) for name, values in (fit | {"kind": kind}).items()}
