@@ -22,6 +22,7 @@ from sepkit.dsp.tensors import real_tensor
 from sepkit.errors import require, require_seed
 from sepkit.methods import Separator
 from sepkit.pipeline import request
+from sepkit.pipeline.abreast import two_abreast
 from sepkit.pipeline.machine import choose_device
 from sepkit.pipeline.streaming import Totals, batch_samples, stream
 from sepkit.solvers.arguments import without_autocast
@@ -176,15 +177,17 @@ def separate_many(audios: Iterable[Audio], sample_rate: int, **options: Any) -> 
         >>> [len(result.events) for result in sepkit.separate_many(clips, 8000, known=click)]
         [3, 5]
     """
-    batches, filled = list[list[Audio]](), math.inf
+    batches, filled, on_cpu = list[list[Audio]](), math.inf, True
     for audio in audios:
-        share = math.prod(np.shape(audio)) / batch_samples(_device(options.get("device"), audio))
+        device = _device(options.get("device"), audio)
+        share, on_cpu = math.prod(np.shape(audio)) / batch_samples(device), on_cpu and device.type == "cpu"
         if (filled := filled + share) > 1:
             batches.append([])
             filled = share
         batches[-1].append(audio)
-    work = partial(separate, sample_rate=sample_rate, **options)
-    return [result for batch in batches for result in in_lockstep(work, batch)]
+    work = partial(in_lockstep, partial(separate, sample_rate=sample_rate, **options))
+    abreast = on_cpu and len(batches) > 1 and torch.get_num_threads() > 1
+    return [result for results in (two_abreast if abreast else map)(work, batches) for result in results]
 
 
 def _like(stem: Tensor, audio: Audio) -> Audio:

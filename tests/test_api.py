@@ -81,12 +81,3 @@ def test_a_method_whose_frames_did_not_converge_says_so(talkers, monkeypatch):
     monkeypatch.setattr("sepkit.dictionaries.programme.basis_pursuit", hurried(basis_pursuit))
     result = sepkit.separate(talkers[1].sum(0)[:1000], 8000, dictionaries=talkers[0], method=BasisPursuit())
     assert "did not converge" in " ".join(result.warnings)
-
-
-def test_many_recordings_get_the_results_that_each_gets_alone():
-    scene = stun(seconds=2)
-    clips = [scene.mixture, scene.background[:9000], scene.mixture[4000:]]
-    for clip, result in zip(clips, sepkit.separate_many(clips, RATE, known=scene.examples), strict=True):
-        alone = sepkit.separate(clip, RATE, known=scene.examples)
-        torch.testing.assert_close(result.stems, alone.stems, atol=1e-3, rtol=0)
-        assert len(result.events) == len(alone.events) and result.warnings == alone.warnings

@@ -1,9 +1,9 @@
 """Apply a fitted method to a recording of any length, block by block."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import islice, pairwise
 
 import numpy as np
 import torch
@@ -11,19 +11,23 @@ from torch import Tensor
 
 from sepkit.dsp.events import Events
 from sepkit.dsp.framing import fade
+from sepkit.dsp.lockstep import in_lockstep
 from sepkit.dsp.recording import Recording
 from sepkit.methods.protocol import Blocks, Fitted, Parts
+from sepkit.pipeline import machine
 from sepkit.pipeline.abreast import two_abreast
 
 SAME_PULSE_S = 0.001
 MOST_SAMPLES = 2**22
 """In a block, over all channels. It bounds the memory at high rates and channel counts."""
-BATCH_SAMPLES = {"cpu": 2**22, "cuda": 2**26}
+CARD_BYTES_PER_SAMPLE = 1024
+"""Of a GPU's memory, for each sample in a batch. That leaves room for other workers."""
 
 
 def batch_samples(device: torch.device) -> int:
     """The most samples, over all channels and recordings, to separate in lockstep."""
-    return BATCH_SAMPLES.get(device.type, MOST_SAMPLES)
+    card = machine.gpu_memory(device) if device.type == "cuda" else 0
+    return max(MOST_SAMPLES, card // CARD_BYTES_PER_SAMPLE)
 
 
 @dataclass(frozen=True)
@@ -53,9 +57,17 @@ def stream(fitted: Fitted, recording: Recording, shrink: int = 1) -> Iterator[Pi
     def work(block: tuple[Tensor, int]) -> tuple[Tensor, Parts]:
         return block[0], fitted.apply(*block) if blocks.placed else fitted.apply(block[0])
 
-    suits = blocks.abreast and count > 1 and shrink == 1
-    abreast = suits and torch.get_num_threads() > 1 and recording.read(0, 1).is_cpu
-    with closing(two_abreast(work, audios) if abreast else (work(x) for x in audios)) as done:
+    def in_turns(size: int) -> Generator[tuple[Tensor, Parts]]:
+        while turn := list(islice(audios, size)):
+            yield from in_lockstep(work, turn)
+
+    # A CPU is best filled by two blocks on threads of their own, and a GPU by many in each operation.
+    device = recording.read(0, 1).device if blocks.abreast and count > 1 and shrink == 1 else None
+    if device is None or device.type == "cpu":
+        done = two_abreast(work, audios) if device and torch.get_num_threads() > 1 else in_turns(1)
+    else:
+        done = in_turns(max(1, batch_samples(device) // ((blocks.length + 2 * blocks.margin) * recording.n_channels)))
+    with closing(done):
         yield from _joined(zip(spans, done, strict=True), blocks.margin, recording)
 
 

@@ -13,7 +13,7 @@ from sepkit.dsp.ragged import Signals, each, length_class
 from sepkit.dsp.tensors import ramp
 from sepkit.pulses import background
 from sepkit.pulses.detect.acceptance import CLEAR, Acceptance, strongest
-from sepkit.pulses.detect.fitting import Fitter, Layout
+from sepkit.pulses.detect.fitting import Fitter
 from sepkit.pulses.detect.neighbours import (
     GainPrior,
     expected_times,
@@ -24,6 +24,7 @@ from sepkit.pulses.detect.neighbours import (
     with_neighbours_kinds,
 )
 from sepkit.pulses.detect.scan import scan
+from sepkit.pulses.detect.segments import Layout
 from sepkit.pulses.fits import Fits
 from sepkit.pulses.rhythm import Rhythm
 from sepkit.pulses.templates import Templates
