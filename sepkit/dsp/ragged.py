@@ -109,9 +109,20 @@ def unstacked(signals: Tensor, lengths: Sequence[int]) -> list[Tensor]:
     return list(signals.movedim(0, -2).flatten(-2).split(sizes, -1)[::2])
 
 
-def length_class(length: int) -> int:
-    """A part of a `batched` key that keeps padding to under three quarters of a stack."""
-    return length.bit_length() // 2
+@dataclass(frozen=True)
+class _About:
+    length: int
+
+    def __hash__(self) -> int:
+        return 0
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _About) and self.length <= 2 * other.length <= 4 * self.length
+
+
+def length_class(length: int) -> Hashable:
+    """A part of a `batched` key that bounds the padding: a call joins one of between half and twice its length."""
+    return _About(length)
 
 
 def signal_key(signal: Tensor, *_: object) -> Hashable:

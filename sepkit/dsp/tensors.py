@@ -37,6 +37,11 @@ def chunk_rows(row_size: int, like: Tensor) -> int:
     return max(64, _CHUNK_ELEMENTS.get(like.device.type, 2**22) // max(row_size, 1) // 64 * 64)
 
 
+def threaded_rows(row_size: int, like: Tensor) -> int:
+    """`chunk_rows` for operations that a CPU divides among its threads, each of which has its own cache."""
+    return chunk_rows(row_size, like) * (min(8, torch.get_num_threads()) if like.is_cpu else 1)
+
+
 def inner(rows: Tensor, others: Tensor) -> Tensor:
     """`rows @ others.mT`.
 

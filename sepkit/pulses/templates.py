@@ -12,7 +12,7 @@ from torch.nn import functional
 from sepkit.dsp.framing import delay, fade, fast_size
 from sepkit.dsp.lockstep import batched, lazy
 from sepkit.dsp.ragged import Signals, each, length_class, stacked
-from sepkit.dsp.tensors import chunk_rows, indices, tiny
+from sepkit.dsp.tensors import indices, threaded_rows, tiny
 from sepkit.pulses.fits import Fits
 
 LEAD_S = 0.002
@@ -40,9 +40,9 @@ class Templates:
         return self.waves.shape[-1]
 
     @property
-    def key(self) -> tuple[Hashable, ...]:
+    def key(self) -> Hashable:
         """What the templates in one `Bank` have in common."""
-        return self.waves.device, self.rate, self.waves.shape[:2], fast_size(self.length + 2)
+        return self.waves.device, self.rate, self.waves.shape[:2]
 
     @lazy
     def _energy_so_far(self) -> np.ndarray:
@@ -90,15 +90,19 @@ class Bank:
 
     def render(self, pulses: Fits, like: Signals) -> Signals:
         """The sound of the pulses, in signals of these lengths."""
-        longest, size = self.waves.shape[-1] + 1, fast_size(self.waves.shape[-1] + 2)
-        spectra, starts = torch.fft.rfft(self.waves, size), pulses.time.floor()
-        sounds = self.waves.new_empty(len(pulses), spectra.shape[2], longest)
-        within = indices(longest, starts) <= each([x.length for x in self.own], pulses.kind)[:, None, None]
-        step = chunk_rows(spectra[0, 0].numel(), spectra)
-        for rows in (slice(first, first + step) for first in range(0, len(pulses), step)):
-            moved = delay((pulses.time - starts)[rows].to(pulses.gain), size) * pulses.gain[rows, None]
-            waves = torch.fft.irfft(spectra[owner := pulses.owner[rows], pulses.kind[rows]] * moved[:, None], size)
-            sounds[rows] = waves[..., :longest] * within[owner]
+        lengths, starts, longest = [x.length for x in self.own], pulses.time.floor(), self.waves.shape[-1] + 1
+        sounds, sizes = (
+            self.waves.new_zeros(len(pulses), self.waves.shape[2], longest),
+            [fast_size(x + 2) for x in lengths],
+        )
+        within = indices(longest, starts) <= each(lengths, pulses.kind)[:, None, None]
+        # A delay rings around its transform, whose size must therefore not depend on the other recordings.
+        for size in set(sizes):
+            spectra, own = torch.fft.rfft(self.waves, size), each(sizes, pulses.kind)[pulses.owner] == size
+            for rows in filter(len, own.nonzero()[:, 0].split(threaded_rows(spectra[0, 0].numel(), spectra))):
+                moved = delay((pulses.time - starts)[rows].to(pulses.gain), size) * pulses.gain[rows, None]
+                waves = torch.fft.irfft(spectra[owner := pulses.owner[rows], pulses.kind[rows]] * moved[:, None], size)
+                sounds[rows, :, :size] = waves[..., :longest] * within[owner, :, :size]
         return like.placed(sounds, pulses.owner, starts.long() - self.own[0].lead)
 
     def residual(self, audio: Signals, pulses: Fits) -> Signals:

@@ -177,7 +177,7 @@ def test_scanning_in_pieces_proposes_what_one_scan_does(monkeypatch):
     scene = stun(seconds=6, noise=0.01)
     templates = together([read(Example(name, x, RATE)).templates for name, x in scene.examples.items()])
     whole = scan(Signals.of([scene.mixture[None]]), Bank([templates]), spacing=18, least_z=4)
-    monkeypatch.setattr("sepkit.pulses.detect.scan.chunk_rows", lambda *_: 64)
+    monkeypatch.setattr("sepkit.pulses.detect.scan.threaded_rows", lambda *_: 64)
     pieces = scan(Signals.of([scene.mixture[None]]), Bank([templates]), spacing=18, least_z=4)
     assert len(whole) >= len(scene.kinds)
     torch.testing.assert_close(pieces.time, whole.time, atol=1e-2, rtol=0)

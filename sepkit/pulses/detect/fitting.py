@@ -9,7 +9,7 @@ from torch import Tensor
 
 from sepkit.dsp.framing import delay
 from sepkit.dsp.ragged import Signals, each
-from sepkit.dsp.tensors import chunk_rows, indices, power, ramp, tiny
+from sepkit.dsp.tensors import indices, power, ramp, threaded_rows, tiny
 from sepkit.pulses import background
 from sepkit.pulses.detect.neighbours import OPTIMISM
 from sepkit.pulses.detect.scan import summit
@@ -78,7 +78,7 @@ class Fitter:
         broken = (starts < 0) | (starts + self.size > ends)
         if missing is not None:
             broken |= missing.cut(pulses.owner, starts, self.size).any(-1)[:, 0]
-        step = chunk_rows(self.size * residual.samples.shape[1], origin)
+        step = threaded_rows(self.size * residual.samples.shape[1] // 2, origin)
         for rows in (~broken).nonzero()[:, 0].split(step):
             yield from self._segments(residual, pulses, rows, origin, None, removed)
         if len(group := broken.nonzero()[:, 0]):

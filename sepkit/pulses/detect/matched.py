@@ -128,8 +128,8 @@ class Matching(Acceptance):
             residual or self.audio, self.missing, pulses, removed=removed, prior=prior, radii=radii
         )
 
-    def candidates(self, residual: Signals) -> Fits:
-        """Peaks of the matched filter, each fitted and weighed on its own."""
+    def candidates(self, residual: Signals, most: int | None = None) -> Fits:
+        """Peaks of the matched filter, or each recording's highest few, each fitted and weighed on its own."""
         found = scan(residual, self.bank, spacing=spacing_for(self.detectors[0]), least_z=LEAST_Z)
         # Where the audio ends within a pulse, its own cut matches as well as any.
         wanted = found.time < (residual.ends - self.width.long() - background.ORDER)[found.owner]
@@ -138,6 +138,8 @@ class Matching(Acceptance):
             wanted &= (
                 found.evidence + 1.5 * self.gain_odds(found.gain, found.gain_variance, found.owner, found.kind) > 3
             )
+        if most:
+            wanted &= found.rows.rank(found.evidence) < most
         fitted = self.refit(found := found[wanted], residual, search=False)
         # A high peak that fits badly is often a true pulse, taken for the wrong kind or a ring period off.
         doubtful = (found.evidence > 12) & (fitted.evidence < (found.evidence / 2).clamp(max=CLEAR))
@@ -235,6 +237,6 @@ def _fitted(
     return by(Matching.of(detectors, audio, missing), Fits.packed(pulses)).apart()
 
 
-@batched(lambda detector, *_: detector.templates.key[:3])
+@batched(lambda detector, *_: detector.templates.key)
 def _learned(detectors: list[Detector], pulses: list[Fits], lengths: list[int]) -> list[Detector]:
     return Acceptance(detectors).learned_from(Fits.packed(pulses), lengths)

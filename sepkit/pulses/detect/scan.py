@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from sepkit.dsp.framing import fast_size, frame, overlap_add, sine_window
 from sepkit.dsp.ragged import Ragged, Signals, each
-from sepkit.dsp.tensors import chunk_rows, indices, power, tiny, unit
+from sepkit.dsp.tensors import chunk_rows, indices, power, threaded_rows, tiny, unit
 from sepkit.pulses import background
 from sepkit.pulses.fits import Fits
 from sepkit.pulses.templates import Bank
@@ -51,7 +51,7 @@ def scan(signals: Signals, bank: Bank, *, spacing: int, least_z: float) -> Fits:
         least_z: Least height of a peak, in standard errors.
     """
     size, (count, n_channels, longest) = background.frame_size(bank.own[0].rate), signals.samples.shape
-    grid, most = math.lcm(spacing, size // 2), chunk_rows(n_channels, signals.samples)
+    grid, most = math.lcm(spacing, size // 2), threaded_rows(n_channels, signals.samples)
     margin = grid * math.ceil((2 * size + bank.waves.shape[-1] + spacing) / grid)
     step, together, parts = max(8 * margin, most // grid * grid), max(1, most // longest), []
     for owner, start in itertools.product(range(0, count, together), range(0, longest, step)):

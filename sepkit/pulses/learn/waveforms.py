@@ -25,6 +25,7 @@ ROOM_S = 0.012
 ECHO_S = 0.03
 ROUNDS = 6
 MOST_PULSES = 400
+MOST_FOR_POLARITY = 32
 
 
 @dataclass(frozen=True)
@@ -98,8 +99,8 @@ def recognise(templates: Templates, audio: Tensor, missing: Tensor | None, sensi
 def _polarities(detectors: list[Detector], audio: list[Tensor], missing: list[Tensor | None]) -> list[list[int]]:
     """For detectors that have each kind twice, the second time inverted."""
     matching = Matching.of(detectors, audio, missing)
-    found = matching.candidates(matching.audio)
-    found = matching.refit(found[found.rows.rank(found.evidence) < 64])
+    found = matching.candidates(matching.audio, most=4 * MOST_FOR_POLARITY)
+    found = matching.refit(found[found.rows.rank(found.evidence) < MOST_FOR_POLARITY])
     worth = found.rows.by_kind((found.evidence - FAINT).clamp(min=0), found.kind, matching.n_kinds)
     lead = torch.sub(*worth.chunk(2, 1))
     # A kind that is seldom heard keeps the polarity of the others.
@@ -107,7 +108,7 @@ def _polarities(detectors: list[Detector], audio: list[Tensor], missing: list[Te
     return torch.where(lead < 0, -1, 1).tolist()
 
 
-@batched(lambda old, _: old.key[:3])
+@batched(lambda old, _: old.key)
 def _change(old: list[Templates], new: list[Templates], *, norm: float) -> list[float]:
     """The size of the difference over that of the old."""
     before, after = stacked([x.waves for x in (*old, *new)]).flatten(1).chunk(2)
