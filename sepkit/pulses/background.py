@@ -117,6 +117,9 @@ class Gaps:
         nearness, index = (missing * (size - (indices(size, missing) - size * 2 // 5).abs())).topk(count)
         return cls(index, nearness > 0)
 
+    def __len__(self) -> int:
+        return len(self.index)
+
     def __getitem__(self, rows: Tensor) -> "Gaps":
         return Gaps(self.index[rows], self.real[rows])
 

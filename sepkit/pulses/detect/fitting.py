@@ -75,32 +75,27 @@ class Fitter:
         """Indices of pulses with their segments; pulses that were `removed` are put back into their own."""
         origin = (pulses.time.round() - self.shift[pulses.owner])[:, None]
         starts, ends = origin[:, 0].long() - self.bank.own[0].lead, residual.ends[pulses.owner]
-        broken = (starts < 0) | (starts + self.size > ends)
+        n_missing = ((starts < 0) | (starts + self.size > ends)) * background.ORDER
         if missing is not None:
-            broken |= missing.cut(pulses.owner, starts, self.size).any(-1)[:, 0]
+            n_missing += missing.cut(pulses.owner, starts, self.size).sum((1, 2))
+        order, n_whole = n_missing.argsort(stable=True), int((n_missing == 0).sum())
         step = threaded_rows(self.size * residual.samples.shape[1] // 2, origin)
-        for rows in (~broken).nonzero()[:, 0].split(step):
-            yield from self._segments(residual, pulses, rows, origin, None, removed)
-        if len(group := broken.nonzero()[:, 0]):
-            # What lies just past the signal's ends is unknown too, or the ends would look like clicks.
-            place = starts[group, None] + indices(self.size, starts)
-            outside = (-place).maximum(place + 1 - ends[group, None])
-            gaps = ((outside > 0) & (outside <= background.ORDER))[:, None]
-            if missing is not None:
-                gaps |= missing.cut(pulses.owner[group], starts[group], self.size)
-            for own in gaps.sum((1, 2)).argsort(stable=True).split(step // 2):
-                yield from self._segments(residual, pulses, group[own], origin, gaps[own, None], removed)
-
-    def _segments(
-        self, residual: Signals, pulses: Fits, rows: Tensor, origin: Tensor, gaps: Tensor | None, removed: bool
-    ) -> Iterator[tuple[Tensor, Segments]]:
-        if len(rows):
-            owner, origin = pulses.owner[rows, None], origin[rows]
-            whole = residual.cut(owner[:, 0], origin[:, 0].long() - self.bank.own[0].lead, self.size)[:, None]
+        for first in range(0, len(pulses), step):
+            rows, gaps = order[first : first + step], None
+            if len(group := rows[max(0, n_whole - first) :]):
+                # What lies just past the signal's ends is unknown too, or the ends would look like clicks.
+                place = starts[group, None] + indices(self.size, starts)
+                outside = (-place).maximum(place + 1 - ends[group, None])
+                unknown = ((outside > 0) & (outside <= background.ORDER))[:, None]
+                if missing is not None:
+                    unknown |= missing.cut(pulses.owner[group], starts[group], self.size)
+                gaps = background.Gaps.of(unknown[:, None])
+            owner, own_origin = pulses.owner[rows, None], origin[rows]
+            whole = residual.cut(owner[:, 0], starts[rows], self.size)[:, None]
             if removed:
-                own = self.unit(owner, pulses.kind[rows, None], (pulses.time[rows, None] - origin).to(whole))
+                own = self.unit(owner, pulses.kind[rows, None], (pulses.time[rows, None] - own_origin).to(whole))
                 whole.addcmul_(self.wave(own), pulses.gain[rows, None, None, None])
-            yield rows, Segments(whole, None if gaps is None else background.Gaps.of(gaps), owner, origin)
+            yield rows, Segments(whole, gaps, owner, own_origin)
 
     def unit(self, owner: Tensor, kind: Tensor, offset: Tensor) -> Tensor:
         """Spectra of templates at gain 1, starting `offset` samples into their segments."""
@@ -113,7 +108,8 @@ class Fitter:
     def model(self, audio: Tensor, gaps: background.Gaps | None) -> tuple[Tensor, Tensor, Tensor]:
         """Take audio as background: its predictor, that filter's response, and the audio's spectrum."""
         if gaps is not None:
-            audio = gaps.interpolate(audio, self.window)
+            whole, broken = audio.split([len(audio) - len(gaps), len(gaps)])
+            audio = torch.cat([whole, gaps.interpolate(broken, self.window)])
         taps = background.fit(audio, self.window, self.layout.order)
         return taps, torch.fft.rfft(taps, self.size), torch.fft.rfft(audio)
 
@@ -133,11 +129,12 @@ class Fitter:
         rest = torch.addcmul(segments.audio, self.wave(unit), gain[..., None, None], value=-1)
         score, response, white, variance = self.judge(rest, segments.gaps)
         changes = unit.mul_(response)[..., None, :] * torch.stack([torch.ones_like(slope), slope])
-        if segments.gaps is not None:
-            fill = segments.gaps.fill(changes, response)
-            index = segments.gaps.index[..., None, :].expand_as(fill)
-            filled = fill.new_zeros(*fill.shape[:-1], self.size).scatter_add_(-1, index, fill)
-            changes += torch.fft.rfft(filled) * response[..., None, :]
+        if gaps := segments.gaps:
+            broken, response = changes[-len(gaps) :], response[-len(gaps) :]
+            fill = gaps.fill(broken, response)
+            filled = fill.new_zeros(*fill.shape[:-1], self.size)
+            filled.scatter_add_(-1, gaps.index[..., None, :].expand_as(fill), fill)
+            broken.addcmul_(torch.fft.rfft(filled), response[..., None, :])
         scale = variance.rsqrt_()[..., None].expand(*variance.shape, cell).flatten(-2)
         rows = self.wave(changes).mul_(scale[..., None, :])
         own, cross, _, steep = (rows @ rows.mT).sum(2).flatten(-2).unbind(-1)

@@ -43,7 +43,7 @@ class Segments:
 
     Attributes:
         audio: (n, 1, n_channels, size), with all other pulses already subtracted.
-        gaps: Their clipped samples, or None.
+        gaps: The missing samples of the last few, or None.
         owner: (n, 1) their recordings.
         origin: (n, 1) the onset time, in the signal, of a template that starts at the segment's start.
     """
@@ -54,5 +54,8 @@ class Segments:
     origin: Tensor
 
     def __getitem__(self, rows: Tensor) -> "Segments":
-        gaps = self.gaps and self.gaps[rows]
+        """The `rows` must not fall."""
+        gaps = None
+        if self.gaps and len(own := rows[rows >= len(self.audio) - len(self.gaps)]):
+            gaps = self.gaps[own - (len(self.audio) - len(self.gaps))]
         return Segments(self.audio.index_select(0, rows), gaps, self.owner[rows], self.origin[rows])
