@@ -18,7 +18,7 @@ Joined = Callable[..., list[Value]]
 
 def at_once(size: int, like: Tensor) -> int:
     """How many recordings to work on together, if each needs so many numbers."""
-    return max(1, 8 * chunk_rows(1, like) // max(1, size))
+    return max(1, 4 * chunk_rows(1, like) // max(1, size))
 
 
 def in_pieces(size: Callable[..., int]) -> Callable[[Joined[Value]], Joined[Value]]:
@@ -94,3 +94,19 @@ def advanced(series: Signals, frames: Sequence[int]) -> Tensor:
     """Each of the series, so many frames earlier."""
     starts = torch.tensor(frames, device=series.samples.device)
     return series.like(series.cut(indices(len(series), starts), starts, series.samples.shape[-1])).samples
+
+
+def sort_(values: Tensor) -> Tensor:
+    """Sort contiguous (n, 2ᵏ, m) values along their middle axis, with a network of comparisons (Batcher 1968).
+
+    For many short columns that is several times as fast as `sort`, which takes them one by one.
+    """
+    for stage in range(values.shape[1].bit_length() - 1):
+        blocks = values.view(-1, 2 << stage, values.shape[2])
+        for step in (1 << k for k in range(stage, -1, -1)):
+            compared = blocks if step == 1 << stage else blocks[:, step:-step]
+            first, second = compared.unflatten(1, (-1, 2, step)).unbind(2)
+            lower = first.minimum(second)
+            second.clamp_(min=first)
+            first.copy_(lower)
+    return values

@@ -14,7 +14,7 @@ from sepkit.dsp.framing import blur, fast_size, frame, sine_window
 from sepkit.dsp.lockstep import batched
 from sepkit.dsp.ragged import Signals, length_class, stacked, unstacked
 from sepkit.dsp.tensors import indices, power, ramp, tiny
-from sepkit.pulses.series import distinct, in_pieces, to_device
+from sepkit.pulses.series import distinct, in_pieces, sort_, to_device
 
 FRAME_S, N_BANDS = 0.016, 72
 LOWEST_BAND = 2
@@ -195,10 +195,10 @@ def patches(levels: Sequence[Tensor], onsets: Tensor, size: int) -> Tensor:
 
 
 def _sizes(levels: Tensor, groups: list[np.ndarray], size: int) -> tuple[int, ...]:
-    return len(groups), *levels.shape[:-1], max(1, *map(len, groups)), size
+    return len(groups), *levels.shape[:-1], 1 << (max(1, *map(len, groups)) - 1).bit_length(), size
 
 
-@batched(lambda levels, *x: (levels.device, (own := _sizes(levels, *x))[:-2], *map(length_class, own[-2:])))
+@batched(lambda levels, *x: (levels.device, _sizes(levels, *x)[:-1], x[-1].bit_length()))
 @in_pieces(lambda *x: math.prod(_sizes(*x)))
 def usual_patches(
     levels: list[Tensor], groups: list[list[np.ndarray]], sizes: list[int], *, share: float | None = None
@@ -207,8 +207,13 @@ def usual_patches(
 
     An empty group gives NaN.
     """
-    onsets = to_device([x for own in groups for x in own], levels[0], math.nan).unflatten(0, (len(groups), -1))
-    cuts = patches(levels, onsets.nan_to_num(0).long(), max(sizes))
-    cuts.masked_fill_(onsets.isnan()[..., None, None], torch.nan)
-    usual = cuts.nanmedian(2).values if share is None else cuts.nanquantile(share, 2)
-    return unstacked(usual.mT.unflatten(2, levels[0].shape[:-1]), sizes)
+    frames, most, size = [x for own in groups for x in own], _sizes(levels[0], groups[0], 0)[-2], max(sizes)
+    onsets = to_device(frames, levels[0], math.inf, most)
+    cuts = patches(levels, onsets.nan_to_num(posinf=0).long().view(len(groups), -1), size).reshape(*onsets.shape, -1)
+    cuts = sort_(cuts.masked_fill_(onsets.isinf()[..., None], torch.inf))
+    last = np.array([max(0, len(x) - 1) for x in frames])
+    rank = last // 2 if share is None else share * last
+    rows = to_device([np.floor(rank), np.ceil(rank), rank % 1], cuts, 0.0)
+    below, above = cuts[indices(len(cuts), cuts), rows[:2].long()]
+    usual = below.lerp(above, rows[2, :, None].to(cuts))
+    return unstacked(usual.view(len(groups), -1, size, *levels[0].shape[:-1]).movedim(2, -1), sizes)

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from sepkit.dsp.lockstep import batched
-from sepkit.dsp.ragged import Signals, each
+from sepkit.dsp.ragged import Signals, each, length_class
 from sepkit.dsp.tensors import indices, tiny
 from sepkit.pulses.series import inside
 from sepkit.pulses.spectrogram import BEFORE
@@ -24,7 +24,7 @@ class Extent(NamedTuple):
     faded: int
 
 
-@batched(lambda patterns, _: (patterns.device, patterns.shape[:-1]))
+@batched(lambda patterns, _: (patterns.device, patterns.shape[:-1], length_class(patterns.shape[-1])))
 def extent(patterns: list[Tensor], anchors: list[int]) -> list[Extent]:
     """Of the sound at a frame of (n_kinds, n_bands, size) levels."""
     stack = Signals.of(patterns)

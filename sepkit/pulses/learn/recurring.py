@@ -60,7 +60,7 @@ def _on_ridges(levels: list[Tensor], ridges: list[Tensor]) -> list[Tensor]:
 
 
 @batched(lambda heard, _: heard.key)
-@in_pieces(lambda heard, starts: len(starts) * len(heard.floor) * SHORT_SEED)
+@in_pieces(lambda heard, starts: len(starts) * len(heard.floor) * LONG_SEED)
 def _alike(heard: list[Spectrogram], frames: list[np.ndarray], *, size: int, count: int) -> list[list[np.ndarray]]:
     """The frames of `count` unlike groups of starts."""
     starts = to_device([np.resize(x, max(FEWEST, len(x))) for x in frames], heard[0].levels, -1)
