@@ -14,6 +14,7 @@ PARTS = {
     "programme": "The linear programme",
     "talkers": "Many sources",
     "command": "The default command",
+    "features": "Each feature",
     "scaling": "Length and rate",
     "kernels": "Operations and bytes",
 }
