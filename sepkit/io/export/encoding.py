@@ -14,8 +14,8 @@ import numpy as np
 import soundfile
 from av.container import OutputContainer
 from av.stream import Stream
-from scipy.signal import chirp, correlate
 
+from sepkit.dsp.framing import fast_size
 from sepkit.io.audio.timeline import ROUNDING_S
 from sepkit.io.export.original import Original
 from sepkit.io.export.track import Track
@@ -72,7 +72,7 @@ class Encoding:
         """By how many samples a sweep comes back late from a file of this kind, and the first one's timestamp."""
         rate, buffer = track.whole.rate, BytesIO()
         time = np.arange(max(4 * MOST_DELAY, round(PROBE_S * rate))) / rate
-        sweep = 0.25 * chirp(time, 100, time[-1], min(3000, 0.3 * rate))
+        sweep = 0.25 * np.cos(2 * np.pi * time * (100 + (min(3000, 0.3 * rate) - 100) * time / time[-1] / 2))
         with av.open(buffer, "w", self.muxer) as output:
             encoder = replace(_Encoder.of(self, output, original, rate, first), late=late)
             samples = np.repeat(sweep[:, None], track.whole.n_channels, 1)
@@ -83,7 +83,9 @@ class Encoding:
         with av.open(buffer, "r") as written:
             converter, frames = av.AudioResampler("fltp", rate=rate), list(written.decode(audio=0))
             heard = np.concatenate([x.to_ndarray()[0] for frame in frames for x in converter.resample(frame)])
-        match = correlate(heard, sweep)[len(sweep) - 1 - MOST_DELAY :][: 2 * MOST_DELAY]
+        size = fast_size(max(len(heard), len(sweep)) + MOST_DELAY)
+        match = np.fft.irfft(np.fft.rfft(heard, size) * np.fft.rfft(sweep, size).conj(), size)
+        match = np.roll(match, MOST_DELAY)[: 2 * MOST_DELAY]
         return int(match.argmax()) - MOST_DELAY, round((frames[0].time or 0) * rate)
 
 
