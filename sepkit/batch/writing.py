@@ -23,6 +23,7 @@ from sepkit.io.audio.files import AudioFile
 from sepkit.io.audio.timecode import bext_at
 from sepkit.methods import METHODS
 from sepkit.methods.protocol import Notes
+from sepkit.pipeline.machine import one_thread
 from sepkit.pipeline.streaming import Piece, Totals
 from sepkit.reporting.board import packed, separation_charts
 from sepkit.reporting.overview import Overview
@@ -51,9 +52,10 @@ def write_result(
         overview, preview, totals = Overview(rate, stop - start), Preview(folder), Totals()
         with closing(_Stems(folder, whole.part(start, stop), bext_at(item.path, rate, start))) as stems:
             for piece in pieces:
-                stems.add(piece)
-                overview.add(piece)
-                preview.add(piece)
+                with one_thread():
+                    stems.add(piece)
+                    overview.add(piece)
+                    preview.add(piece)
                 totals.add(piece.parts)
                 if scorer:
                     scorer.add(piece)

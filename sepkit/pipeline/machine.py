@@ -3,10 +3,12 @@
 import math
 import re
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, nullcontext, suppress
+from functools import cache
 from pathlib import Path
 
 import torch
+from threadpoolctl import ThreadpoolController
 
 from sepkit.errors import require
 
@@ -88,3 +90,15 @@ def tune_process(threads: int) -> None:
     # glibc keeps freed blocks for reuse up to the largest size that it has seen freed, at most 32 MB. Until then
     # it returns each large temporary to the kernel, and the page faults can cost more than the arithmetic.
     torch.empty(2**25 - 2**16, dtype=torch.uint8, device="cpu")
+
+
+@cache
+def _openmp() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="openmp")
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """For light work while other threads fill the cores. A team's threads would spin as they wait for each other."""
+    with _openmp().limit(limits=1) if torch.get_num_threads() > 1 else nullcontext():
+        yield
