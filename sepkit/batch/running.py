@@ -13,6 +13,8 @@ from sepkit.batch.sharing import count_workers, group_samples, groups_of
 from sepkit.pipeline import machine
 
 SHRINK_AFTER_KILL = 4
+REMOTE_GPU = 8
+"""By this many times a group for a cluster's GPU is larger than one for a CPU."""
 
 
 def separate_group(job: Job, items: list[Item], device_name: str, per_gpu: int, shrink: int) -> list[Outcome]:
@@ -26,10 +28,9 @@ def run_batch(
 ) -> Generator[Outcome]:
     """Yield an outcome for every item, as each finishes; or from a worker, as each group does."""
     if cluster not in (None, "local"):
-        # What its machines have is not known here, so each worker checks the size of its own groups.
-        device = torch.device("cuda" if device_name.startswith("cuda") else "cpu")
+        # What its machines have is not known here, so each worker divides its groups as its own device needs.
         n_workers, per_gpu = min(n_workers or machine.cores(), len(items)), 1
-        most = group_samples(job.method, device)
+        most = group_samples(job.method, torch.device("cpu")) * (REMOTE_GPU if device_name.startswith("cuda") else 1)
     else:
         device = machine.choose_device(device_name)
         n_gpus = 0 if device.type == "cpu" else 1 if ":" in device_name else len(machine.usable_gpus())

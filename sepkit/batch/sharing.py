@@ -31,14 +31,14 @@ def likely_samples(item: Item) -> int:
     return 0
 
 
-def group_samples(method: Separator, device: torch.device, per_gpu: int | None = None) -> int:
+def group_samples(method: Separator, device: torch.device, per_gpu: int = 1) -> int:
     """The most samples in lockstep, for one of so many workers on a card of this machine.
 
     It is 0 for the other methods, whose solvers take one recording at a time and set their thread's state.
     """
     if not isinstance(method, Pulse):
         return 0
-    if device.type != "cuda" or per_gpu is None:
+    if device.type != "cuda":
         return batch_samples(device)
     return min(batch_samples(device), machine.gpu_memory(device) // per_gpu // GPU_BYTES_PER_SAMPLE)
 
@@ -54,7 +54,9 @@ def count_workers(method: Separator, items: list[Item], device: torch.device, n_
     sizes = list(map(likely_samples, items))
     most, wanted = machine.cores(), sum(1 + size // 2**21 for size in sizes) // 6
     if n_gpus and group_samples(method, device):
-        most = min(most, n_gpus * (machine.gpu_memory(device) // GPU_MEMORY_PER_WORKER))
+        # A long file fills a batch with its own blocks.
+        each = max(GPU_MEMORY_PER_WORKER, GPU_BYTES_PER_SAMPLE * min(max(sizes), batch_samples(device)))
+        most = min(most, n_gpus * (machine.gpu_memory(device) // each))
         wanted = sum(sizes) // SAMPLES_PER_GPU_WORKER
     elif n_gpus:
         most = 2 * n_gpus

@@ -47,6 +47,7 @@ def test_a_card_gets_more_workers_only_with_a_large_batch_for_each():
 
     assert [count(Pulse(), files(*[CLIP] * n), 1) for n in (20, 128, 5000)] == [1, 2, 16]
     assert count(Pulse(), files(*[CLIP] * 3), 3) == 3 and count(Wiener(), files(*[MINUTE] * 400), 1) == 2
+    assert count(Pulse(), files(*[2 * HOUR] * 20), 1) == 2
     assert 100 * CLIP < sharing.group_samples(Pulse(), CUDA, 16) < sharing.group_samples(Pulse(), CUDA, 1)
     assert sharing.group_samples(Pulse(), CUDA, 1) == batch_samples(CUDA)
 
