@@ -64,9 +64,9 @@ def carry_on(
 
 
 def _padded_grams(atoms: Tensor) -> Tensor:
-    from sepkit.solvers.l1.kernel.support import NARROW
+    from sepkit.solvers.l1.kernel.support import WIDE
 
-    grams, spare = inner(atoms, atoms), -atoms.shape[1] % NARROW
+    grams, spare = inner(atoms, atoms), -atoms.shape[1] % WIDE
     return (functional.pad(grams, (0, spare)) if spare else grams).contiguous()
 
 

@@ -11,7 +11,7 @@ from numpy import ndarray as Array
 
 from sepkit.solvers.l1.kernel.compilation import inlined
 from sepkit.solvers.l1.kernel.lanes import find, largest, load, maximum, next_ticket, store
-from sepkit.solvers.l1.kernel.support import NARROW, Work, aim, append, join, pull_on, rebalance, subtract_rows
+from sepkit.solvers.l1.kernel.support import NARROW, WIDE, Work, aim, append, join, pull_on, rebalance
 
 SOLVED, DENSE, STUCK, TIRED = range(4)
 """How a frame ended: optimal, with too many atoms, defeated by rounding, or out of steps."""
@@ -159,27 +159,25 @@ def _admit(work: Work, gram: Array, count: int, atom: int, rules: Rules) -> tupl
 @inlined
 def _survey(work: Work, gram: Array, count: int, mirror: float) -> None:
     """Fill in `left` and `excess`."""
-    for at in range(0, len(work.pull), NARROW):
-        store(work.left, at, load(work.pull, at, NARROW))
-    subtract_rows(work.left, len(work.left), gram, work.atom, work.value, count)
-    for at in range(0, len(work.pull), NARROW):
-        left = load(work.left, at, NARROW)
-        store(work.excess, at, maximum(left, left * mirror) - load(work.limit, at, NARROW))
+    for at in range(0, len(work.pull), WIDE):
+        left = load(work.pull, at, WIDE)
+        for i in range(count):
+            left = left - load(gram, (work.atom[i], at), WIDE) * work.value[i]
+        store(work.left, at, left)
+        store(work.excess, at, maximum(left, left * mirror) - load(work.limit, at, WIDE))
 
 
 @inlined
 def _strongest(excess: Array) -> int:
     """The atom with the greatest excess, or -1 if none has any."""
-    best = load(excess, 0, NARROW)
-    for at in range(NARROW, len(excess), NARROW):
-        best = maximum(load(excess, at, NARROW), best)
-    top = largest(best)
-    if top > 0:
-        for at in range(0, len(excess), NARROW):
-            lane = find(load(excess, at, NARROW), top)
-            if lane < NARROW:
-                return at + lane
-    return -1
+    best = load(excess, 0, WIDE)
+    for at in range(WIDE, len(excess), WIDE):
+        best = maximum(load(excess, at, WIDE), best)
+    top, atom = largest(best), -1
+    for at in range(len(excess) - WIDE, -1, -WIDE):  # to the end, since an early exit would be mispredicted
+        lane = find(load(excess, at, WIDE), top)
+        atom = at + lane if lane < WIDE else atom
+    return atom if top > 0 else -1
 
 
 @inlined

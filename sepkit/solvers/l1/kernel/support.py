@@ -14,7 +14,7 @@ from sepkit.solvers.l1.kernel.lanes import largest, load, maximum, store
 
 NARROW = 16
 WIDE = 64
-"""Numbers taken at once. Rows are padded to a multiple of the first."""
+"""Numbers taken at once. Slots are padded to a multiple of the first, and atoms to one of the second."""
 
 
 class Work(NamedTuple):
