@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from sepkit.dsp.framing import Frames, blur
+from sepkit.dsp.lockstep import batched
+from sepkit.dsp.stretches import Grid, Stretches, audio_key, bounded, joined
 from sepkit.dsp.tensors import power, tiny
 
 RESOLUTIONS_S = (0.016, 0.032, 0.064, 0.128)
@@ -52,15 +54,43 @@ def enhance(
         estimate: See `PowerEstimate`.
         previous: An earlier estimate of the wanted sound.
     """
+    total = torch.zeros_like(audio)
+    for frames in (Frames.lasting(seconds, rate) for seconds in RESOLUTIONS_S):
+        total += _filtered(audio, unwanted(frames), previous, frames=frames, estimate=estimate)
+    return total / len(RESOLUTIONS_S)
 
-    def filtered(frames: Frames, spectra: Tensor) -> Tensor:
-        noise = unwanted(frames)
-        wanted = (blur(power(spectra), 2, -2) - estimate.threshold * blur(noise, 2, -2)).clamp_(min=0)
-        if previous is not None:
-            wanted.lerp_(1.5 * power(frames.stft(previous)), estimate.memory)
-        return spectra * (wanted / (wanted + estimate.weight * noise + tiny(audio)))
 
-    return across_resolutions(audio, [Frames.lasting(seconds, rate) for seconds in RESOLUTIONS_S], filtered)
+@batched(lambda audio, noise, previous: (audio_key(audio), noise.shape[:-2], noise.shape[-2] == 1, previous is None))
+@bounded(lambda audio, *_: 4 * audio.numel())
+def _filtered(
+    audios: list[Tensor], noises: list[Tensor], previous: list[Tensor], *, frames: Frames, estimate: PowerEstimate
+) -> list[Tensor]:
+    (stretches, audio), channels = Stretches.of(audios), audios[0].shape[:-1]
+    grid, noise = Grid(frames, stretches), joined(noises, -2)
+    spectra, noise = grid.stft(audio), noise.expand(*channels, *noise.shape[-2:]).flatten(0, -2)
+    noise, smooth = (noise[grid.rows.owner],) * 2 if noises[0].shape[-2] == 1 else (noise, grid.blur(noise, 2))
+    wanted = grid.blur(power(spectra), 2).sub_(smooth, alpha=estimate.threshold).clamp_(min=0)
+    if previous[0] is not None:
+        wanted.lerp_(1.5 * power(grid.stft(Stretches.of(previous)[1])), estimate.memory)
+    sound = grid.istft(spectra * (wanted / wanted.add(noise, alpha=estimate.weight).add_(tiny(audio))))
+    return list(sound.view(*channels, -1).split(stretches.lengths[: len(audios)], -1))
+
+
+@batched(audio_key)
+@bounded(lambda audio: 2 * audio.numel())
+def _noise_spectrum(audios: list[Tensor], *, rate: int) -> list[Tensor]:
+    stretches, audio = Stretches.of(audios)
+    grid = Grid(Frames.lasting(0.016, rate, 2), stretches)
+    levels = power(grid.stft(audio))
+    sounding = levels.sum(-1, keepdim=True) > 0  # digital silence says nothing
+    spectrum = grid.rows.padded(levels.where(sounding, torch.nan).T, torch.nan).nanquantile(0.2, -1).T
+    spectrum, smooth = spectrum.nan_to_num(0) / -math.log(0.8), grid.blur(blur(levels, 4), 4)
+    # Other sounds can only raise the estimate, so start again from the cells that noise alone explains.
+    for _ in range(3):
+        quiet = sounding & (smooth < 1.6 * blur(spectrum, 30)[grid.rows.owner])
+        mean = grid.sum(levels * quiet) / grid.sum(quiet)
+        spectrum = (1.05 * mean).where(mean.isfinite(), spectrum)
+    return list(blur(spectrum, 30).view(len(audios[0]), len(audios), 1, -1).unbind(1))
 
 
 @dataclass(frozen=True)
@@ -72,15 +102,7 @@ class Noise:
     @classmethod
     def of(cls, audio: Tensor, rate: int) -> "Noise":
         """Estimate from the quietest fifth of the time in each band of (n_channels, length) audio."""
-        levels = power(Frames.lasting(0.016, rate, 2).stft(audio))
-        levels = torch.where(levels.sum(-1, keepdim=True) > 0, levels, torch.nan)  # digital silence says nothing
-        spectrum = levels.nanquantile(0.2, 1, keepdim=True).nan_to_num(0) / -math.log(0.8)
-        # Other sounds can only raise the estimate, so start again from the cells that noise alone explains.
-        for _ in range(3):
-            quiet = blur(blur(levels.nan_to_num(0), 4), 4, -2) < 1.6 * blur(spectrum, 30)
-            mean = levels.where(quiet, torch.nan).nanmean(1, keepdim=True)
-            spectrum = (1.05 * mean).where(mean.isfinite(), spectrum)
-        return cls(blur(spectrum, 30))
+        return cls(_noise_spectrum(audio, rate=rate))
 
     @property
     def rms(self) -> float:

@@ -6,12 +6,12 @@ from torch import Tensor
 from sepkit.dsp.framing import Frames, blur, cut_between, delay, fast_size
 from sepkit.dsp.lockstep import batched
 from sepkit.dsp.ragged import length_class
+from sepkit.dsp.sparse import Sparse
+from sepkit.dsp.stretches import Grid, Spacing, Stretches, as_complex, as_real, audio_key, bounded
 from sepkit.dsp.tensors import indices, power, ramp, tiny, unit
 from sepkit.pulses.detect.scan import summit
 from sepkit.pulses.fits import Fits
 from sepkit.pulses.remove.cycles import Aligned, Cycle, cycle_of
-from sepkit.pulses.remove.sparse import Sparse
-from sepkit.pulses.remove.stretches import Grid, Spacing, Stretches, as_complex, as_real, bounded
 from sepkit.pulses.remove.usual import usual_power
 
 DOUBT_S = 0.003
@@ -60,7 +60,7 @@ def _shapes(audios: list[Tensor], pulses: Fits, spans: list[int], size: int, rea
     )
 
 
-@batched(lambda audio, *_: (audio.device, audio.dtype))
+@batched(audio_key)
 @bounded(lambda _, pulses, span: 2 * TRIED * FINE * span * len(pulses))
 def _in_step(
     audios: list[Tensor], lists: list[Fits], spans: list[int], *, size: int, reach: int, rate: int

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from sepkit.dsp.lockstep import batched
 from sepkit.dsp.ragged import Ragged
+from sepkit.dsp.sparse import Sparse
+from sepkit.dsp.stretches import Grid, blur_kernel
 from sepkit.dsp.tensors import indices, power, weighted_rows
 from sepkit.pulses.fits import Fits
 from sepkit.pulses.remove.lists import same_device, usual_gap
-from sepkit.pulses.remove.sparse import Sparse
-from sepkit.pulses.remove.stretches import Grid, blur_kernel
 
 TAIL_S = 0.5
 """How long after a pulse's strong part its power is looked for."""

@@ -9,9 +9,9 @@ from torch.nn import functional
 from sepkit.dsp.framing import Frames, blur
 from sepkit.dsp.lockstep import batched
 from sepkit.dsp.ragged import Ragged
+from sepkit.dsp.stretches import Grid, Stretches, audio_key, bounded, joined
 from sepkit.dsp.tensors import gaussian, generator, indices, power, tiny
 from sepkit.pulses.fits import Fits
-from sepkit.pulses.remove.stretches import Grid, Stretches, bounded, joined
 from sepkit.pulses.remove.train import FRAME_S, Basis, Train, Weights
 
 NEGLIGIBLE = 0.004
@@ -23,7 +23,7 @@ OVER_CHANCE, FAR_ABOVE = 3.0, 1e4
 energy well under this."""
 
 
-@batched(lambda audio, *_: (audio.device, audio.dtype))
+@batched(audio_key)
 @bounded(lambda audio, *_: 4 * len(audio))
 def left_over(audios: list[Tensor], sounds: list[Tensor], lists: list[Fits], *, rate: int) -> list[float | None]:
     """What the pulses still show in 1-D audio less their sound, over what that sound showed, in its own band.

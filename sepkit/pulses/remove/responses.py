@@ -16,12 +16,12 @@ from torch import Tensor
 from sepkit.dsp.framing import Frames, blur, fast_size
 from sepkit.dsp.lockstep import batched
 from sepkit.dsp.ragged import Ragged, each
+from sepkit.dsp.stretches import Grid, Stretches, bounded, joined
 from sepkit.dsp.tensors import indices, power, tiny
 from sepkit.pulses.detect.neighbours import with_neighbours_kinds
 from sepkit.pulses.fits import Fits
 from sepkit.pulses.remove.retuning import Retuning, either
 from sepkit.pulses.remove.solving import solved, variances
-from sepkit.pulses.remove.stretches import Grid, Stretches, bounded, joined
 from sepkit.pulses.remove.train import FRAME_S, Basis, Train, Weights
 
 ROUNDS = 7

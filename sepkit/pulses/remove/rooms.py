@@ -1,25 +1,25 @@
 """The sound of pulses that their templates do not explain: what neighbours share, and what is new each time."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from typing import NamedTuple, TypeVar
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from sepkit.dsp.lockstep import batched, in_lockstep
+from sepkit.dsp.lockstep import batched, lazy
 from sepkit.dsp.ragged import each
-from sepkit.dsp.tensors import add_at, chunk_rows
+from sepkit.dsp.stretches import Stretches, abreast, audio_key, joined
+from sepkit.dsp.tensors import add_at
 from sepkit.pulses.detect.neighbours import burst_numbers, without_reflections
 from sepkit.pulses.fits import Fits
 from sepkit.pulses.remove.alignment import aligned
 from sepkit.pulses.remove.lists import Piece, Times, excerpt, merged, same_device, times_of, usual_gap
 from sepkit.pulses.remove.responses import LONGEST_ECHO_S, Room, Shared, shared_sounds
 from sepkit.pulses.remove.revision import borne_out, by_colour, by_direct_sound, on_every_beat
-from sepkit.pulses.remove.stretches import Stretches, joined, pieces
 from sepkit.pulses.remove.variances import unshared_sound
 from sepkit.pulses.source import Part, PatternPart
 
@@ -34,9 +34,6 @@ FASTEST_S = 0.012
 TEMPLATE_ERROR = 1e-4
 """The share of a pulse that an exact template is taken to miss, besides the errors of its gain and time."""
 
-Item = TypeVar("Item")
-Value = TypeVar("Value")
-
 
 class _Group(NamedTuple):
     """Pulses, followed by those that sound in their echo; its samples; and the time at which its own pulses end."""
@@ -44,6 +41,11 @@ class _Group(NamedTuple):
     rows: range
     samples: range
     until: float
+
+    @property
+    def cost(self) -> int:
+        """With a response of a usual length, a CPU takes about one full group at a time."""
+        return max(8192 * len(self.rows), 4 * len(self.samples))
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ class RoomFit:
     revise: bool
     varies: bool
 
-    @cached_property
+    @lazy
     def _lasts(self) -> int:
         return self.part.lasts
 
@@ -77,14 +79,10 @@ class RoomFit:
     def refitted(self, pulses: Fits) -> Fits:
         pulses = _first_arrivals(pulses, rate=self.rate) if self.revise else pulses
         runs = list(self._runs(times_of(pulses)))
-        found = self._abreast(lambda run: [self._fit_group(pulses, x) for x in run], runs, [x[0] for x in runs])
+        found = abreast(
+            lambda run: [self._fit_group(pulses, x) for x in run], runs, [x[0].cost for x in runs], self.audio
+        )
         return merged([piece for run in found for piece in run])
-
-    def _abreast(self, function: Callable[[Item], Value], items: Sequence[Item], sizes: list[_Group]) -> list[Value]:
-        """`in_lockstep` on as many at once as suit the device: on a CPU, about one full group's worth."""
-        costs = [max(8192 * len(x.rows), 4 * len(x.samples)) for x in sizes]
-        waves = pieces(costs, 4 * chunk_rows(1, self.audio))
-        return [result for wave in waves for result in in_lockstep(function, items[wave])]
 
     def _runs(self, times: Times) -> Iterator[list[_Group]]:
         """The groups that must be fitted in turn, since each lies in the echo of the last."""
@@ -107,7 +105,7 @@ class RoomFit:
     def _fit_group(self, pulses: Fits, group: _Group) -> Piece:
         leading, *others = self.channels
         pulses = self._fit_channel(excerpt(pulses, group.rows, group.samples.start), group, leading)
-        self._abreast(partial(self._fit_channel, pulses, group), others, [group] * len(others))
+        abreast(partial(self._fit_channel, pulses, group), others, [group.cost] * len(others), self.audio)
         return Piece(pulses, 0, group.samples.start, group.until)
 
     def _fit_channel(self, pulses: Fits, group: _Group, channel: int) -> Fits:
@@ -161,7 +159,7 @@ def _first_arrivals(lists: list[Fits], *, rate: int) -> list[Fits]:
     return without_reflections(Fits.packed(lists), rate).apart()
 
 
-@batched(lambda audio, _: (audio.device, audio.dtype))
+@batched(audio_key)
 def _at_unit_level(audios: list[Tensor], sounds: list[Tensor]) -> list[tuple[Tensor, float]]:
     """What the sound leaves of the audio, with mean 0 and level 1; and the level that it had."""
     stretches, audio = Stretches.of(audios)

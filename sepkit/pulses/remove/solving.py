@@ -5,8 +5,8 @@ from torch import Tensor
 
 from sepkit.dsp.framing import Frames, blur
 from sepkit.dsp.ragged import Ragged
+from sepkit.dsp.stretches import as_complex, as_real, doubled
 from sepkit.dsp.tensors import indices, tiny
-from sepkit.pulses.remove.stretches import as_complex, as_real, doubled
 from sepkit.pulses.remove.train import Basis, Train, Weights
 
 STEPS = 6

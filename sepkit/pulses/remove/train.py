@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from sepkit.dsp.framing import blur, delay, fast_size
+from sepkit.dsp.sparse import Sparse
+from sepkit.dsp.stretches import Grid, Spacing, Stretches, as_real, doubled
 from sepkit.dsp.tensors import add_at, indices, power
 from sepkit.pulses.fits import Fits
-from sepkit.pulses.remove.sparse import Sparse
-from sepkit.pulses.remove.stretches import Grid, Spacing, Stretches, as_real, doubled
 
 FRAME_S = 0.032
 PULSES_PER_COSINE, MOST_COSINES = 3, 32

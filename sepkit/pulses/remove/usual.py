@@ -9,10 +9,10 @@ from torch import Tensor
 
 from sepkit.dsp.framing import blur, fast_size
 from sepkit.dsp.ragged import Ragged
+from sepkit.dsp.sparse import Sparse
 from sepkit.dsp.tensors import tiny
 from sepkit.pulses.fits import Fits
 from sepkit.pulses.remove.cycles import MEMORY_S, Aligned
-from sepkit.pulses.remove.sparse import Sparse
 
 MOST_COMPARED, MOST_RESTING = 48, 300
 """Pulses, and frames of the background, that a quantile is taken over."""

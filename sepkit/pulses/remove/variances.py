@@ -14,11 +14,11 @@ from torch.nn import functional
 from sepkit.dsp.framing import Frames, blur
 from sepkit.dsp.lockstep import batched
 from sepkit.dsp.ragged import Ragged, length_class
+from sepkit.dsp.stretches import Grid, Stretches, bounded, joined
 from sepkit.dsp.tensors import indices, power, tiny, weighted_rows
 from sepkit.pulses.fits import Fits
 from sepkit.pulses.remove.cycles import EXAMPLE_LEAD_S as EXAMPLE_LEAD_S
 from sepkit.pulses.remove.cycles import Aligned, Cycle, cycle_of
-from sepkit.pulses.remove.stretches import Grid, Stretches, bounded, joined
 from sepkit.pulses.remove.usual import EXCESS, Shown, usual_power
 
 RESOLUTIONS_S = (0.006, 0.02, 0.064)

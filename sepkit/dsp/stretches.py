@@ -4,7 +4,7 @@ Nothing is padded to the longest, so stretches of any lengths can share a batch 
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, wraps
 from typing import Any, TypeVar
@@ -13,15 +13,17 @@ import torch
 from torch import Tensor
 
 from sepkit.dsp.framing import Frames, sine_window
+from sepkit.dsp.lockstep import in_lockstep
 from sepkit.dsp.ragged import Ragged, each, stacked
 from sepkit.dsp.tensors import chunk_rows, indices, weighted_rows
 
+Item = TypeVar("Item")
 Value = TypeVar("Value")
 MOST_AT_ONCE = 2**28
 """Samples in the largest tensor of a batch. A step holds about eight such, which must fit a GPU."""
 
 
-def pieces(costs: Sequence[int], budget: int) -> Iterator[slice]:
+def _pieces(costs: Sequence[int], budget: int) -> Iterator[slice]:
     """Runs of items whose costs add up to no more than the budget, or else that are a single item."""
     first, total = 0, 0
     for number, cost in enumerate(costs):
@@ -42,7 +44,7 @@ def bounded(cost: Callable[..., int]) -> Callable[[Callable[..., list[Value]]], 
         @wraps(function)
         def in_pieces(*lists: list[Any], **options: Any) -> list[Value]:
             budget = min(32 * chunk_rows(1, lists[0][0]), MOST_AT_ONCE)
-            runs = pieces(list(map(cost, *lists)), budget)
+            runs = _pieces(list(map(cost, *lists)), budget)
             return [result for run in runs for result in function(*(x[run] for x in lists), **options)]
 
         return in_pieces
@@ -50,9 +52,22 @@ def bounded(cost: Callable[..., int]) -> Callable[[Callable[..., list[Value]]], 
     return decorate
 
 
-def joined(parts: Sequence[Tensor]) -> Tensor:
+def abreast(
+    function: Callable[[Item], Value], items: Sequence[Item], costs: Sequence[int], like: Tensor
+) -> list[Value]:
+    """`in_lockstep` on parts of one recording, as many at once as suit the device. Costs are as in `bounded`."""
+    waves = _pieces(costs, min(4 * chunk_rows(1, like), MOST_AT_ONCE))
+    return [result for wave in waves for result in in_lockstep(function, items[wave])]
+
+
+def audio_key(audio: Tensor, *_: object) -> Hashable:
+    """The `batched` key of signals that can lie end to end."""
+    return audio.device, audio.dtype, audio.shape[:-1]
+
+
+def joined(parts: Sequence[Tensor], dim: int = 0) -> Tensor:
     """`torch.cat`, without a copy of a single part."""
-    return parts[0] if len(parts) == 1 else torch.cat(list(parts))
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts), dim)
 
 
 def blur_kernel(first: Tensor, place: Tensor, count: Tensor, passes: int, like: Tensor) -> tuple[Tensor, Tensor]:
@@ -85,8 +100,9 @@ class Stretches:
 
     @classmethod
     def of(cls, signals: Sequence[Tensor]) -> tuple["Stretches", Tensor]:
-        """Those of 1-D signals, and the signals end to end."""
-        return cls(tuple(map(len, signals)), signals[0]), joined(signals)
+        """Those of (..., length) signals, and the signals end to end: the first channel of each, then the second."""
+        lengths = tuple(x.shape[-1] for x in signals) * math.prod(signals[0].shape[:-1])
+        return cls(lengths, signals[0]), joined(signals, -1).flatten()
 
     def whole(self, numbers: Sequence[Any]) -> Tensor:
         """`each`, for integers and truth values."""
@@ -197,6 +213,12 @@ class Grid:
             count, first = (x[self.rows.owner] for x in (self.rows.sizes, self.rows.bounds))
             self._kernels[passes] = blur_kernel(first, self.rows.place, count, passes, values)
         return weighted_rows(values, *self._kernels[passes])
+
+    def inner(self, margins: Sequence[int]) -> tuple[Tensor, Ragged]:
+        """The frames that are not among so many at either end of their stretch, and whose they are."""
+        rows, margin = self.rows, self.stretches.whole(margins)[self.rows.owner]
+        frames = ((rows.place >= margin) & (rows.place < rows.sizes[rows.owner] - margin)).nonzero()[:, 0]
+        return frames, rows[frames]
 
     def sum(self, values: Tensor) -> Tensor:
         """(n_stretches, n_bins)."""
