@@ -9,8 +9,9 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from contextlib import nullcontext
-from functools import cached_property, partial, wraps
-from types import FrameType
+from functools import cache, cached_property, partial, wraps
+from itertools import accumulate, groupby
+from types import CodeType, FrameType
 from typing import Any, NamedTuple, TypeVar
 
 from greenlet import getcurrent, greenlet
@@ -119,6 +120,13 @@ def _place(frame: FrameType | None) -> tuple[int, ...]:
     """The instruction that each function on the stack has reached, outermost first."""
     instructions = []
     while frame:
-        instructions.append(frame.f_lasti)
+        instructions.append(_ends(frame.f_code)[frame.f_lasti // 2])
         frame = frame.f_back
     return tuple(reversed(instructions))
+
+
+@cache
+def _ends(code: CodeType) -> list[int]:
+    """For each instruction, the last one for the same piece of source, since Python may move a call among them."""
+    counts = [len(list(run)) for _, run in groupby(code.co_positions())]
+    return [end for end, count in zip(accumulate(counts), counts, strict=True) for _ in range(count)]

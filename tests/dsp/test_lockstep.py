@@ -75,3 +75,9 @@ def test_when_one_item_fails_the_others_close_what_they_hold():
     with pytest.raises(ZeroDivisionError):
         in_lockstep(work, [0, 1, 2])
     assert sorted(closed) == [0, 1, 2]
+
+
+def test_items_stay_together_while_python_specialises_their_code():
+    added, calls = recorded()
+    in_lockstep(lambda x: list(added(y) for y in [x]), range(20, 60))  # noqa: C400
+    assert len(calls) == 1
