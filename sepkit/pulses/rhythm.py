@@ -103,8 +103,8 @@ def rhythms(times: Tensor, rows: Ragged, durations: Sequence[float]) -> list[Rhy
 
     links = real / (1 + ramp(REACH, times)).square()
     for _ in range(8):
-        # A link gets no support from itself, so chance intervals die out.
-        links = prior * (blur(histogram(links), 4).flatten()[cells] - links * 0.273).clamp(min=0)
+        # A link gets no support from itself, which is the middle of the blur, so chance intervals die out.
+        links = prior * (blur(histogram(links), 4).flatten()[cells] - links * (70 / 256)).clamp(min=0)
         links = links / (links.sum(1, keepdim=True) + chance)
         links = links / add_at(torch.zeros_like(times), index.flatten(), links.flatten())[index].clamp(min=1)
     counts, follows = histogram(links), links.sum(1)

@@ -86,6 +86,7 @@ class PatternDetector:
         as_loud: The share of the background's best peaks whose gain is like a pulse's.
         late: Frames by which the sound starts after the patterns' onset.
         lasts: Frames after the onset for which a pulse is strong, and no other is looked for.
+        twin: Frames after a pulse, or before it if negative, at which its own sound matches again; or 0.
     """
 
     patterns: Tensor
@@ -100,6 +101,7 @@ class PatternDetector:
     late: int = 0
     prior: GainPrior = field(default_factory=GainPrior)
     as_loud: float = 1.0
+    twin: int = 0
 
     @property
     def key(self) -> Hashable:
@@ -108,7 +110,7 @@ class PatternDetector:
 
     def radius(self, rate: int) -> int:
         period = self.rhythm.period * rate / hop_at(rate)
-        return max(NEAREST, round(min(0.8 * self.lasts, 0.6 * period or math.inf)))
+        return max(NEAREST + abs(self.twin), round(min(0.8 * self.lasts, 0.6 * period or math.inf)))
 
     def find(self, heard: Spectrogram) -> Fits:
         given = heard.match(self.patterns)

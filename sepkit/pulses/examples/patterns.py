@@ -98,7 +98,7 @@ def seeds_in(audio: Tensor, level: float, heard: Spectrogram, *, marked: bool) -
         patterns = usual_patches(shown.levels, [x[:32] for x in kinds], max(SHORTEST, BEFORE + frames))
         marks = np.sort(np.concatenate(kinds)) - PAD
         steps = np.diff(marks if all(len(x) > 1 for x in kinds) else kinds[0])  # a lone sound is off the beat
-        return Seed(patterns, marks, steps / per_s)
+        return Seed(patterns, marks, steps / per_s, last - first + 4)
 
     kinds = _kinds(shown, starts[:200])
     marks = np.sort(np.concatenate(kinds))

@@ -12,7 +12,7 @@ from sepkit.dsp.lockstep import batched
 from sepkit.dsp.ragged import Ragged, Signals, each, stacked, unstacked
 from sepkit.dsp.tensors import indices
 from sepkit.pulses.detect.neighbours import GainPrior, gain_priors, usual_gains
-from sepkit.pulses.detect.patterns import LEAST_SCORE, PatternDetector, Peaks, Scores, joint_key
+from sepkit.pulses.detect.patterns import LEAST_SCORE, NEAREST, PatternDetector, Peaks, Scores, joint_key
 from sepkit.pulses.fits import Fits
 from sepkit.pulses.learn.extent import extent
 from sepkit.pulses.rhythm import FEWEST_IN_RHYTHM, Rhythm, rhythms
@@ -24,6 +24,8 @@ SHORTEST = BEFORE + 8
 MOST_AVERAGED = 96
 SHARED = 0.3
 """The quantile over pulses that shows what they share, since the background only adds."""
+TWIN = 2.0
+"""Lengths of its tail by which a score must pass the background's usual peak, which one in eight of those does."""
 FEWEST = 4
 """Pulses needed before what they share can be told from what one of them holds."""
 
@@ -32,12 +34,13 @@ FEWEST = 4
 class Seed:
     """(n_kinds, n_levels, n_bands, size) patterns to start from, and the frames that they came from.
 
-    `gaps` are the seconds between the example's own pulses, if it has several.
+    `gaps` are the seconds between the example's own pulses, if it has several. It sounds for `lasts` frames in all.
     """
 
     patterns: Tensor
     marks: np.ndarray
     gaps: np.ndarray
+    lasts: int = 0
 
 
 def joined(seeds: list[Seed]) -> Seed:
@@ -191,11 +194,47 @@ def cycle_of(heard: Spectrogram, frames: np.ndarray) -> int:
     return max(2 * BEFORE, min(int(middle(np.diff(frames))), longest) if len(frames) > 1 else longest)
 
 
-def adapted(heard: Spectrogram, guess: Guess, marks: np.ndarray) -> Guess:
+@batched(lambda matches, _: (matches.device, matches.shape[:-1]))
+def _best_near(matches: list[Tensor], frames: list[np.ndarray]) -> list[np.ndarray]:
+    """The best score of any kind within two frames of each of these."""
+    best = functional.max_pool1d(score_of(stacked(matches)).amax(1), 5, 1, 2)
+    index = to_device([x.clip(0, own.shape[-1] - 1) for x, own in zip(frames, matches, strict=True)], best, 0)
+    return [x[: len(own)] for x, own in zip(best.gather(1, index).cpu().numpy(), frames, strict=True)]
+
+
+def _as_one(guess: Guess, lasts: int) -> Guess | None:
+    """With one pulse for each lone pair, if the sound matches twice within an example that `lasts` so many frames.
+
+    That is a second arrival, or a tone's other end. It shows beside most pulses, even where it was too faint to list.
+    Left as they are, the pairs' fixed interval would pass for a beat, and no pattern could grow past it.
+    """
+    frames, scores = guess.frames, guess.detector.scores
+    gaps = np.diff(frames, prepend=-np.inf, append=np.inf)
+    close = gaps <= lasts
+    first, single = np.flatnonzero(close[1:-1] & ~close[:-2] & ~close[2:]), frames[~close[:-1] & ~close[1:]]
+    if not len(first):
+        return None
+    gap = int(middle(gaps[first + 1]))
+    first = first[np.abs(gaps[first + 1] - gap) <= NEAREST]
+    sign = -1 if guess.merit[first + 1].sum() > guess.merit[first].sum() else 1
+    beside = _best_near(guess.matches, single + sign * gap) > scores.chance + TWIN * scores.tail
+    if 2 * len(first) + beside.sum() <= len(frames) / 2 or len(first) + beside.sum() < 2:
+        return None
+    own = np.delete(np.arange(len(frames)), first + (sign > 0))
+    detector = replace(guess.detector, twin=sign * gap, rhythm=Rhythm())
+    return replace(guess, detector=detector, frames=frames[own], kinds=guess.kinds[own], merit=guess.merit[own])
+
+
+def adapted(heard: Spectrogram, guess: Guess, seed: Seed) -> Guess:
     """Add to each kind's first pattern what two halves of its pulses share, and score each half by the other."""
-    detector = guess.detector
     if len(guess.pulses) < FEWEST:
         return guess
+    guess = _adapted(heard, _as_one(guess, seed.lasts) or guess, seed.marks)
+    return _adapted(heard, whole, seed.marks) if (whole := _as_one(guess, seed.lasts)) else guess
+
+
+def _adapted(heard: Spectrogram, guess: Guess, marks: np.ndarray) -> Guess:
+    detector = guess.detector
 
     def shared(groups: list[np.ndarray], size: int) -> Tensor:
         return usual_patches(heard.levels, groups, size, share=SHARED)
@@ -203,8 +242,12 @@ def adapted(heard: Spectrogram, guess: Guess, marks: np.ndarray) -> Guess:
     best, cycle = np.sort(np.argsort(-guess.merit, kind="stable")[:MOST_AVERAGED]), cycle_of(heard, guess.frames)
     place, kind, ahead = guess.frames[best], guess.kinds[best], cycle * 2 // 3
     few = place[:: 1 + len(place) * cycle // 4000]
-    late = extent(shared([few - ahead + BEFORE], ahead + cycle // 2), ahead + 2).start - ahead
-    _, strong, faded = extent(shared([few + late], cycle + BEFORE // 2), BEFORE + 2)
+    # The sound starts with the first of two twins, and ends with the second.
+    first, gap = min(0, detector.twin), abs(detector.twin)
+    lead_in = shared([few + first - ahead + BEFORE], ahead + max(NEAREST, (gap or cycle) // 2))
+    late = extent(lead_in, ahead + 2).start + first - ahead
+    end = extent(shared([few + late + gap], max(SHORTEST, cycle + BEFORE // 2 - gap)), BEFORE + 2)
+    strong, faded = end.strong + gap, end.faded + gap
     size = max(SHORTEST, min(faded + 3, cycle + BEFORE // 2))
     # Taken two by two, each half has both of any two sounds that alternate.
     kinds = [place[kind == k] for k in range(len(detector.patterns))]
@@ -213,7 +256,7 @@ def adapted(heard: Spectrogram, guess: Guess, marks: np.ndarray) -> Guess:
     learned = _or_first(shared(groups, size), detector.patterns, late)
     theirs, share = _by_the_other_half(heard.match(learned), guess.matches, late, halves)
     detector = replace(detector, lasts=strong - BEFORE, learned=learned, share=share, late=late)
-    most = heard.count if detector.rhythm.period else len(guess.pulses) + 1
+    most = heard.count if detector.rhythm.period else len(guess.frames) + 1
     return _settled(heard, detector, guess.matches, theirs, marks, most, 1)
 
 

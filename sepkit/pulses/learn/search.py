@@ -78,7 +78,7 @@ class Search:
         heard = sample.heard
 
         def weighed(guess: Guess, seed: Seed, names: tuple[str, ...]) -> PatternLook:
-            guess = adapted(heard, guess, seed.marks)
+            guess = adapted(heard, guess, seed)
             return PatternLook(by_pattern(guess, heard, seed.gaps, aided=bool(self.examples)), guess, seed, names)
 
         def tried(seeds: list[Seed], names: tuple[str, ...]) -> list[PatternLook]:
