@@ -198,7 +198,7 @@ def _sizes(levels: Tensor, groups: list[np.ndarray], size: int) -> tuple[int, ..
     return len(groups), *levels.shape[:-1], 1 << (max(1, *map(len, groups)) - 1).bit_length(), size
 
 
-@batched(lambda levels, *x: (levels.device, _sizes(levels, *x)[:-1], x[-1].bit_length()))
+@batched(lambda levels, *x: (levels.device, _sizes(levels, *x)[:-1], length_class(x[-1])))
 @in_pieces(lambda *x: math.prod(_sizes(*x)))
 def usual_patches(
     levels: list[Tensor], groups: list[list[np.ndarray]], sizes: list[int], *, share: float | None = None
