@@ -5,8 +5,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from sepkit.dsp.framing import Frames
+from sepkit.dsp.framing import Frames, delay
+from sepkit.dsp.stretches import as_real
 from sepkit.dsp.tensors import indices, power, ramp, tiny
+from sepkit.pulses.detect.neighbours import FEWEST, gain_odds
 from sepkit.pulses.fits import Fits
 from sepkit.pulses.remove.train import Train
 
@@ -16,6 +18,8 @@ LOST = 0.35
 """Of the usual gain, below which a pulse is looked for nearby."""
 KIND_OPTIMISM = 4.0
 """Nats that the weights overstate a kind's lead by, per nat: they were learned with the present kind taken out."""
+KIND_LAGS, KIND_LAG_STEP = 16, 1 / 1024
+"""Another kind is tried at so many steps either way, each this share of a frame: up to half a millisecond."""
 _RETUNED = ("time", "kind", "gain", "margin", "rival", "rival_gain", "rival_time")
 
 
@@ -74,23 +78,49 @@ class Retuning:
         time = (pulses.time + lag - reach).where(lost, moved.time)
         return replace(moved, time=time, gain=usual.where(lost, moved.gain)), lost
 
+    def _as_another(self, kind: Tensor, weighted: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The pull and the size of each pulse's sound as this kind, at its best time nearby; and that time.
+
+        A time that suits the wrong kind can put the right one out of phase. `weighted` is the present sound's cells.
+        """
+        pulses, size = self.train.pulses, self.train.size
+        match, theirs = self._sound_as(kind)
+        lags = (ramp(2 * KIND_LAGS + 1, self.precision) - KIND_LAGS) * (self.cells.size * KIND_LAG_STEP)
+        overlap = as_real((weighted * theirs.conj()).sum(1)) @ as_real(delay(lags, self.cells.size)).T
+        pull, best = (as_real(match) @ as_real(delay(lags, size)).T * (2 / size) + overlap).max(1)
+        return pull, power(theirs).mul_(self.precision).sum((1, 2)) + tiny(pull), pulses.time + lags[best]
+
     def _relabelled(self, moved: Fits, cells: Tensor, pull: Tensor, norm: Tensor, lost: Tensor) -> Fits:
         pulses, n_kinds = self.train.pulses, self.train.excitations.shape[1]
         kinds = (pulses.kind[:, None] + indices(n_kinds, norm)) % n_kinds
-        pulls, sizes = [pull + pulses.gain * norm], [norm]
-        weighted = torch.view_as_real(cells.mul_(self.precision))
-        for kind in kinds.unbind(1)[1:]:
-            match, theirs = self._sound_as(kind)
-            overlap = (torch.view_as_real(theirs) * weighted).sum((1, 2, 3))
-            pulls.append(match.real.sum(1) * (2 / self.train.size) + pulses.gain * overlap)
-            sizes.append(power(theirs).mul_(self.precision).sum((1, 2)) + tiny(norm))
-        pull, size = torch.stack(pulls, 1), torch.stack(sizes, 1)
+        own = pull + pulses.gain * norm, norm, moved.time
+        weighted = cells.mul_(self.precision * pulses.gain[:, None, None])
+        fits = zip(own, *(self._as_another(x, weighted) for x in kinds.T[1:]), strict=True)
+        pull, size, times = (torch.stack(x, 1) for x in fits)
         gains = (pull / size).maximum(0.05 * pulses.gain[:, None])
-        top, best = (gains * (pull - gains * size / 2)).topk(2)
+        scores = gains * (pull - gains * size / 2) / KIND_OPTIMISM + _prior(pulses, kinds, gains, 1 / size)
+        top, best = scores.topk(2)
         best = best * ~lost[:, None]
-        (kind, rival), (gain, rival_gain) = (
+        gains = gains.gather(1, best).where(best > 0, moved.gain[:, None])
+        (kind, rival), (gain, rival_gain), (time, rival_time) = (
             kinds.gather(1, best).T,
-            gains.gather(1, best).where(best > 0, moved.gain[:, None]).T,
+            gains.T,
+            times.gather(1, best).T,
         )
-        moved = replace(moved, kind=kind, gain=gain, margin=(top[:, 0] - top[:, 1]) / KIND_OPTIMISM)
-        return replace(moved, rival=rival, rival_gain=rival_gain, rival_time=moved.time)
+        moved = replace(moved, kind=kind, gain=gain, time=time, margin=top[:, 0] - top[:, 1])
+        return replace(moved, rival=rival, rival_gain=rival_gain, rival_time=rival_time)
+
+
+def _prior(pulses: Fits, kinds: Tensor, gains: Tensor, variances: Tensor) -> Tensor:
+    """The log odds that the other pulses give each of (n, n_kinds) kinds, at its gain.
+
+    A faint copy of a loud kind can fit a quiet kind's pulse, but is unlike its own kind's gains. That counts only where
+    all kinds' gains are known, or any pulse that fits badly would go to the rare one.
+    """
+    rows, own = pulses.rows, pulses.kind == indices(kinds.shape[1], kinds)[:, None]
+    usual, counts, owner = rows.median(pulses.gain.where(own, torch.nan)), rows.sum(own), rows.owner[:, None]
+    spread = (1.5 * rows.median((pulses.gain / usual[pulses.kind, rows.owner]).log().abs())).clamp(min=GAIN_STEP)
+    usual = usual.where((counts >= FEWEST).all(0), torch.nan)
+    # Every pulse is a chance to see a kind that is not there. Its pulses pay for that once, between them.
+    cost = rows.sizes.to(gains).log() / counts.clamp(min=1)
+    return gain_odds(gains, variances, usual[kinds, owner], spread[owner]) - cost[kinds, owner]
