@@ -26,8 +26,6 @@ def variances(
         strong: (n_recordings,) frames in which the pulses themselves sound.
         first: Whether nothing has been fitted yet.
     """
-    # The last two frames hold the response's cut end, whose splatter would pass for an echo that goes on.
-    evidence[:, -2:] = 0
     agreement, columns = basis.agreement(evidence, certainty), Ragged(basis.owner, len(strong))
     near = blur(blur(certainty), 1, -2)
     variance = (agreement - 1) / blur(blur(near, 3), 3, -2).maximum(near) * (agreement > basis.chance)
@@ -37,9 +35,7 @@ def variances(
     smooth = blur(profile, 1)
     lasting = (indices(profile.shape[1], strong) < strong[:, None]) | (smooth > FAINTEST * smooth.amax(1, keepdim=True))
     sounding = lasting.to(worth).cummin(1).values
-    # In a strictly regular train, whatever is left of the pulses agrees again at every beat, however late.
-    fading = (profile - blur(profile[:, : max(1, profile.shape[1] - 4)], 8).amin(1, keepdim=True)).clamp(min=0)
-    used, so_far = (worth.sum(2) * sounding[basis.owner]).sum(1) > 1, (fading * sounding).cumsum(1)
+    used, so_far = (worth.sum(2) * sounding[basis.owner]).sum(1) > 1, (profile * sounding).cumsum(1)
     if first:  # or bursts' departures would cancel a wrong response that all share
         used &= basis.common | (columns.sum(used & basis.common) == 0)[basis.owner]
     return variance.mul_(sounding[basis.owner, :, None]), used, (so_far < 0.97 * so_far[:, -1:]).sum(1).tolist()
