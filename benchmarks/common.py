@@ -160,12 +160,22 @@ def background_of(options, draw, seconds, *, with_music):
     return 0.03 * (audio / audio.std() + draw.scale(1e-4, 0.03) * draw.normal(length))
 
 
-def drawn_case(options, seed, rate, absent=0.35, **fixed):
+def edited(audio, draw):
+    """As if it had been made at a lower rate, and then cut and joined a few times."""
+    spectrum = torch.fft.rfft(audio)
+    band = torch.linspace(0, 1 / draw.between(0.4, 1.2), len(spectrum)).to(audio)
+    audio = torch.fft.irfft(spectrum * (40 * (1 - band)).sigmoid(), len(audio))
+    cuts = sorted(int(draw.between(0, len(audio))) for _ in range(round(draw.scale(2, 12))))
+    return torch.cat(audio.tensor_split(cuts)[::-1])
+
+
+def drawn_case(options, seed, rate, absent=0.35, edits=False, **fixed):
     """A scene of any sort, or None if the source is absent; the audio; and the examples, as a user might give them."""
     draw = Draw(10**6 + seed, rate, torch.zeros(0, device=options.device))
     told = ("file", "mark", "nothing", "file", "nothing", "stretch", "mark")[seed % 7]
     told = fixed.pop("told", told)
     background = background_of(options, draw, draw.scale(3, 14), with_music=told != "nothing")
+    background = edited(background, draw) if edits else background
     sound, place = list(SOUNDS)[int(draw.between(0, len(SOUNDS)))], draw.between(0, 1)
     sound = fixed.pop("sound", sound)
     settings = {

@@ -10,6 +10,7 @@ from sepkit.dsp.ragged import Signals, signal_key
 from sepkit.pulses.clipping import clipped
 from sepkit.pulses.detect.matched import CLEAR
 from sepkit.pulses.learn import adaptation, discovery, waveforms
+from sepkit.pulses.learn.decoys import lead_over_plain_clicks
 from sepkit.pulses.learn.waveforms import Detection
 from sepkit.pulses.source import WaveformPart
 from sepkit.pulses.templates import Templates
@@ -50,7 +51,7 @@ def initial_detections(
         if given and look.detector.usual_evidence < 2 * CLEAR:
             dull = waveforms.recognise(waveforms.muffled(templates), one, missing, sensitivity)
             look = dull if dull.worth > 1.5 * look.worth else look
-        return look
+        return replace(look, lead=lead_over_plain_clicks(look.detector, one, missing, look.pulses)) if given else look
 
     def looks_at(channel: int) -> list[tuple[Detection, int]]:
         one = audio[channel : channel + 1]

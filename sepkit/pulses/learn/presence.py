@@ -16,7 +16,7 @@ from sepkit.dsp.tensors import unit
 from sepkit.pulses.detect.matched import CLEAR
 from sepkit.pulses.fits import Fits
 from sepkit.pulses.learn.patterns import Guess
-from sepkit.pulses.learn.waveforms import FAINT
+from sepkit.pulses.learn.waveforms import FAINT, Detection
 from sepkit.pulses.learn.weights import WEIGHTS
 from sepkit.pulses.rhythm import regularity, same_beat
 from sepkit.pulses.series import columns, distinct, middle
@@ -79,10 +79,10 @@ def _of_train(
 
 
 def by_waveform(
-    pulses: Fits, marks: np.ndarray, gaps: np.ndarray, rate: int, sensitivity: float, *, aided: bool
+    look: Detection, marks: np.ndarray, gaps: np.ndarray, rate: int, sensitivity: float, *, aided: bool
 ) -> Presence:
     """Pulses at the `marks` are those that the templates were cut from, and prove nothing. `gaps` are the example's."""
-    by, (time, evidence) = "waveform" + ", unaided" * (not aided), columns(pulses, names=("time", "evidence"))
+    by, (time, evidence) = "waveform" + ", unaided" * (not aided), columns(look.pulses, names=("time", "evidence"))
     own = (np.abs(time[:, None] - marks) >= CLICK_S * rate).all(1)
     if len(evidence := evidence[own].clip(min=0)) < (1 if aided else FEWEST_UNAIDED):
         return Presence(by, {})
@@ -90,8 +90,8 @@ def by_waveform(
         "evidence": math.log1p((evidence - FAINT).clip(min=0).sum()),
         "clear_evidence": math.log1p((evidence - CLEAR).clip(min=0).sum() / CLEAR),
         "usual_evidence": math.log1p(middle(evidence)),
-    }
-    train, beat = _of_train(pulses, own, gaps, rate=rate, precision_s=0.0002, beat_s=0.001)
+    } | ({"lead_over_clicks": look.lead} if aided else {})
+    train, beat = _of_train(look.pulses, own, gaps, rate=rate, precision_s=0.0002, beat_s=0.001)
     return Presence(by, measures | train, sensitivity, beat=beat)
 
 

@@ -66,7 +66,7 @@ class Search:
         gaps = np.concatenate([[], *map(np.diff, times)]) / rate
 
         def weighed(found: tuple[Detection, int]) -> WaveformLook:
-            presence = by_waveform(found[0].pulses, marks, gaps, rate, self.sensitivity, aided=bool(given))
+            presence = by_waveform(found[0], marks, gaps, rate, self.sensitivity, aided=bool(given))
             return WaveformLook(presence, *found)
 
         looks = in_lockstep(weighed, coherent.initial_detections(sample.audio, rate, given, self.sensitivity))

@@ -30,10 +30,11 @@ MOST_FOR_POLARITY = 32
 
 @dataclass(frozen=True)
 class Detection:
-    """A detector with the pulses that it found in the sample."""
+    """A detector with the pulses that it found in the sample; and for a first look, their lead over plain clicks."""
 
     detector: Detector
     pulses: Fits
+    lead: float = 0.0
 
     @lazy
     def by_kind(self) -> tuple[list[float], list[float]]:
