@@ -1,14 +1,13 @@
 """Look through a recording for a sound, by its waveform and by its pattern."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from sepkit.dsp.lockstep import in_lockstep, shared
+from sepkit.dsp.lockstep import in_lockstep, lazy, shared
 from sepkit.dsp.recording import Example, Recording
 from sepkit.pulses.examples.reading import ExamplePulses, read
 from sepkit.pulses.learn import coherent
@@ -137,12 +136,12 @@ class Looks:
     sample: Sample
     tries: float = 1.0
 
-    @cached_property
+    @lazy
     def waveforms(self) -> list[WaveformLook]:
         looks = self.search.waveform_looks(self.sample)
         return [x._replace(presence=replace(x.presence, tries=self.tries)) for x in looks]
 
-    @cached_property
+    @lazy
     def patterns(self) -> list[PatternLook]:
         looks = self.search.pattern_looks(self.sample)
         return [x._replace(presence=replace(x.presence, tries=self.tries)) for x in looks]
