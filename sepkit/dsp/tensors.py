@@ -10,7 +10,6 @@ from torch.nn import functional
 from sepkit.errors import InputError, require
 
 _CHUNK_ELEMENTS = {"cpu": 2**19, "cuda": 2**26}
-_LARGE_PRODUCT = 6_000_000
 
 
 def real_tensor(values: Any, name: str) -> Tensor:
@@ -40,21 +39,6 @@ def chunk_rows(row_size: int, like: Tensor) -> int:
 def threaded_rows(row_size: int, like: Tensor) -> int:
     """`chunk_rows` for operations that a CPU divides among its threads, each of which has its own cache."""
     return chunk_rows(row_size, like) * (min(8, torch.get_num_threads()) if like.is_cpu else 1)
-
-
-def inner(rows: Tensor, others: Tensor) -> Tensor:
-    """`rows @ others.mT`.
-
-    On the CPU a large float32 product runs as a 1 × 1 convolution. That reaches oneDNN, which
-    uses AVX-512 on every maker's processors, where MKL's matrix product does so only on Intel's.
-    """
-    n_others, size = others.shape[-2:]
-    shared = others.numel() == n_others * size and rows.ndim >= others.ndim
-    if not (shared and rows.is_cpu and rows.dtype == torch.float32 and rows.numel() * n_others > _LARGE_PRODUCT):
-        return rows @ others.mT
-    image = rows.reshape(1, -1, 1, size).permute(0, 3, 1, 2)
-    product = functional.conv2d(image, others.reshape(n_others, size, 1, 1))
-    return product.permute(0, 2, 3, 1).reshape(*rows.shape[:-1], n_others)
 
 
 def dot(left: Tensor, right: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from scipy import linalg
 from sepkit.dsp.framing import Frames, cut_at, cut_between, place_at
 from sepkit.dsp.metrics import Tally
 from sepkit.dsp.resampling import resample
-from sepkit.dsp.tensors import inner, power
+from sepkit.dsp.tensors import power
 from sepkit.pulses.background import DYNAMIC_RANGE, predictor
 
 
@@ -37,11 +37,6 @@ def test_cutting_between_samples_and_resampling_follow_a_sine():
     torch.testing.assert_close(
         resample(torch.sin(0.3 * time), 8000, 12_000)[500:4000], torch.sin(0.2 * time[500:]), atol=1e-3, rtol=0
     )
-
-
-def test_the_fast_matrix_product_is_the_matrix_product(device):
-    rows, others = torch.randn(2, 700, 64).to(device), torch.randn(300, 64).to(device)
-    torch.testing.assert_close(inner(rows, others), rows @ others.T, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("count", [1, 1000])

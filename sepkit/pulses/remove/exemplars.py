@@ -14,9 +14,10 @@ from torch.nn import functional
 
 from sepkit.dsp.framing import Frames, blur, sine_window
 from sepkit.dsp.lockstep import batched
+from sepkit.dsp.products import inner
 from sepkit.dsp.ragged import Signals, stacked
 from sepkit.dsp.stretches import Grid, Stretches, abreast, audio_key, bounded, joined
-from sepkit.dsp.tensors import chunk_rows, indices, inner, power, ramp, tiny
+from sepkit.dsp.tensors import chunk_rows, indices, power, ramp, tiny
 from sepkit.dsp.wiener import PowerEstimate, enhance
 from sepkit.pulses.detect.scan import correlate
 
