@@ -79,10 +79,12 @@ def _scan(signals: Signals, bank: Bank, spacing: int, least_z: float) -> Fits:
     shape[..., ::hop] /= 2
     norm = (shape.transpose(1, 2) @ precision.mT).sum(1).clamp_(min=tiny(shape))
     starts, ends = indices(cells.shape[2], cells) * spacing, signals.ends[:, None, None]
-    place = (starts + each([[[spacing // 2 + x.reach(0.5)]] for x in bank.own], starts)).minimum(ends - 1)
-    before = (place // hop).expand(cells.shape[:3])
+    # Whitening may leave only a template's onset, and a norm that is too high would hide a pulse for good.
+    lags = each([[[[0]], [[spacing // 2 + x.reach(0.5)]]] for x in bank.own], starts).movedim(1, 0)
+    place = (starts + lags).minimum(ends - 1)
+    before, norm = (place // hop).expand(2, *cells.shape[:3]), norm.expand(2, *norm.shape)
     late, early = window.square().view(2, hop)[:, place % hop]
-    norm = (norm.gather(2, before) * early).addcmul_(norm.gather(2, before + 1), late)
+    norm = (norm.gather(3, before) * early).addcmul_(norm.gather(3, before + 1), late).amin(0)
 
     heights = (functional.max_pool1d(cells.flatten(2), spacing) * norm.rsqrt()).masked_fill_(starts >= ends, 0)
     best = heights.amax(1)
