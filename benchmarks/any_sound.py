@@ -6,7 +6,7 @@ from pathlib import Path
 import noisereduce
 import numpy as np
 import torch
-from common import arguments, background_of, drawn_case, mean_snr, onset_f1, speech, table, whole
+from common import arguments, background_of, drawn_case, edited, mean_snr, onset_f1, speech, table, whole
 from pystoi import stoi
 from scipy import signal
 from sklearn.decomposition import non_negative_factorization
@@ -133,6 +133,7 @@ def absent():
                 background_of(OPTIONS, draw, 12, with_music=aided),
                 list(SOUNDS.values())[seed % len(SOUNDS)](draw, 1)[0],
             )
+            audio = edited(audio, draw) if seed // len(SOUNDS) % 2 else audio
             counts.append(len(sepkit.separate(audio, RATE, known=example if aided else None).events))
         yield (
             "an example" if aided else "nothing",

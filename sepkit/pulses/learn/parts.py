@@ -167,8 +167,10 @@ def learned_part(looks: Looks) -> tuple[Part | None, Presence]:
             return exact, by_waveform
     if not looks.patterns or _vouched(looks) <= PRESENT or _is_beating(sample, looks.patterns[0].presence):
         return exact, by_waveform if exact else looks.best
-    if exact and exact.dry and looks.best is by_waveform:
-        return exact, by_waveform
+    if exact and exact.dry:
+        if looks.best is by_waveform:
+            return exact, by_waveform
+        exact = exact if by_waveform.log_odds > SURE else None  # or the direct sound is too faint to tell kinds by
     presence, guess, _, names = looks.patterns[0]
     pattern = pattern_part(sample, guess.detector, guess.pulses, names)
     short = len(set(names)) == 1 and pattern.lasts <= 2 * CLICK_S * sample.rate

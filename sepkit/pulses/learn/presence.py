@@ -90,7 +90,10 @@ def by_waveform(
         "evidence": math.log1p((evidence - FAINT).clip(min=0).sum()),
         "clear_evidence": math.log1p((evidence - CLEAR).clip(min=0).sum() / CLEAR),
         "usual_evidence": math.log1p(middle(evidence)),
-    } | ({"lead_over_clicks": look.lead} if aided else {})
+    }
+    if aided:
+        beyond = 2 * max(0.0, look.lead) / (1 + abs(look.lead)) * math.expm1(measures["clear_evidence"])
+        measures |= {"lead_over_clicks": look.lead, "evidence_beyond_clicks": math.log1p(beyond)}
     train, beat = _of_train(look.pulses, own, gaps, rate=rate, precision_s=0.0002, beat_s=0.001)
     return Presence(by, measures | train, sensitivity, beat=beat)
 

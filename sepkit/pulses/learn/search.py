@@ -105,7 +105,8 @@ class Search:
             return Looks(self, Sample.of(recording, [(0, recording.length)]))
         odds, wanted = self._windows(recording), round(SAMPLE_S / WINDOW_S)
         best = sorted(odds, key=lambda span: -odds[span])[:wanted]
-        chosen = best[:1] + [x for x in best[1:] if odds[x] > min(SURE, max(0, odds[best[0]])) / 3]
+        # A sure window needs no doubtful ones beside it. Short of that, each that is likelier than not adds to the case.
+        chosen = best[:1] + [x for x in best[1:] if odds[x] > (SURE / 3 if odds[best[0]] > SURE else 0)]
         return Looks(self, Sample.of(recording, chosen), len(odds) / len(chosen))
 
     def _windows(self, recording: Recording) -> dict[tuple[int, int], float]:
