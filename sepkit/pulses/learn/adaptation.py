@@ -109,7 +109,7 @@ def _pooled(pulls: Tensor, weights: Tensor, members: Tensor) -> tuple[Tensor, Te
     share = (padded.kthvalue(width * 3 // 4 + 1, 1, keepdim=True).values / weight).clamp(max=1) * real
     pull, weight = pulls[members] * share, weight * share
     total, scale = pull.sum(1), weight.sum(1).rsqrt()
-    scatter = (pull - weight * (total * scale.square())[:, None]) * (count / (count - 1)).sqrt()
+    scatter = (pull - weight * (total * scale.square())[:, None]) * (count.to(weight) / (count - 1)).sqrt()
     return total, torch.tensordot(random_signs(width, scatter), scatter, ([1], [1])), scale
 
 

@@ -105,7 +105,7 @@ class Search:
             return Looks(self, Sample.of(recording, [(0, recording.length)]))
         odds, wanted = self._windows(recording), round(SAMPLE_S / WINDOW_S)
         best = sorted(odds, key=lambda span: -odds[span])[:wanted]
-        # A sure window needs no doubtful ones beside it. Short of that, each that is likelier than not adds to the case.
+        # A sure window needs no doubtful ones beside it. Short of that, each likely one adds to the case.
         chosen = best[:1] + [x for x in best[1:] if odds[x] > (SURE / 3 if odds[best[0]] > SURE else 0)]
         return Looks(self, Sample.of(recording, chosen), len(odds) / len(chosen))
 
