@@ -105,7 +105,9 @@ def _pooled(pulls: Tensor, weights: Tensor, members: Tensor) -> tuple[Tensor, Te
     count, weight = real.sum(1, keepdim=True), weights[members]
     # No few pulses in a quiet moment may decide alone, or their scatter would not show the error.
     below = indices(width, members)[:, None, None] - count < width * 3 // 4 - count * 3 // 4
-    padded = weight.where(real, torch.where(below, -torch.inf, torch.inf))  # so that all upper quartiles have one rank
+    padded = weight.where(
+        real, torch.where(below, -torch.inf, torch.inf).to(weight)
+    )  # so that all upper quartiles have one rank
     share = (padded.kthvalue(width * 3 // 4 + 1, 1, keepdim=True).values / weight).clamp(max=1) * real
     pull, weight = pulls[members] * share, weight * share
     total, scale = pull.sum(1), weight.sum(1).rsqrt()
