@@ -26,6 +26,8 @@ PRESENT = 1.0
 """Log odds from which a source counts as present. To invent one is taken to be e times as bad as to miss one."""
 CLICK_S = 0.025
 """A sound with most of its energy within this is also looked for by its waveform."""
+ENOUGH_LEAD = 0.3
+"""Over plain clicks, which shows that pulses are not edits. More says no more (by cross-validation)."""
 FEWEST_UNAIDED = 5
 """Repeats needed to call a sound a source when there is no example."""
 
@@ -93,7 +95,7 @@ def by_waveform(
     }
     if aided:
         beyond = 2 * max(0.0, look.lead) / (1 + abs(look.lead)) * math.expm1(measures["clear_evidence"])
-        measures |= {"lead_over_clicks": look.lead, "evidence_beyond_clicks": math.log1p(beyond)}
+        measures |= {"lead_over_clicks": min(look.lead, ENOUGH_LEAD), "evidence_beyond_clicks": math.log1p(beyond)}
     train, beat = _of_train(look.pulses, own, gaps, rate=rate, precision_s=0.0002, beat_s=0.001)
     return Presence(by, measures | train, sensitivity, beat=beat)
 
