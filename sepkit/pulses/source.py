@@ -16,6 +16,7 @@ from sepkit.pulses.detect.matched import Detector
 from sepkit.pulses.detect.patterns import PatternDetector
 from sepkit.pulses.fits import Fits
 from sepkit.pulses.remove.steady import Steady
+from sepkit.pulses.series import columns
 from sepkit.pulses.spectrogram import hop_at
 from sepkit.pulses.templates import Templates, together
 
@@ -137,7 +138,10 @@ class Source:
         """Gains are relative to the example, on the loudest channel; without one, they are peak amplitudes."""
         if not (templates := self.templates):
             return Events(np.zeros(0, ROW), ())
-        rows, (scale, sizes) = _rows(pulses), _peaks_and_norms(templates.waves)
+        rows, (scale, sizes) = np.zeros(len(pulses), ROW), _peaks_and_norms(templates.waves)
+        names = ("kind", "gain", "confidence", "energy", "error")
+        for name, values in zip(("time_s", *names), columns(pulses, names=("time", *names)), strict=True):
+            rows[name] = values
         if self.given:
             source = [self.given.names.index(name) for part in self.parts for name in part.templates.names]
             scale = sizes / _peaks_and_norms(self.given.waves)[1, source].clip(min=tiny(pulses.gain))
@@ -152,14 +156,3 @@ def _peaks_and_norms(waves: list[Tensor]) -> list[np.ndarray]:
     """(2, n_kinds), on the loudest channel."""
     every = stacked(waves)
     return list(torch.stack([every.abs().amax((2, 3)), every.norm(dim=3).amax(2)], 1).cpu().numpy())
-
-
-@batched(lambda pulses: pulses.time.device)
-def _rows(found: list[Fits]) -> list[np.ndarray]:
-    """On the host, with times still in samples."""
-    pulses, names = Fits.packed(found), ("kind", "gain", "confidence", "energy", "error")
-    rows = np.zeros(len(pulses), ROW)
-    columns = torch.stack([pulses.time, *(getattr(pulses, name) for name in names)]).cpu().numpy()
-    for name, values in zip(("time_s", *names), columns, strict=True):
-        rows[name] = values
-    return np.split(rows, np.cumsum([len(x) for x in found[:-1]], dtype=int))

@@ -14,3 +14,8 @@ def test_a_large_product_is_right_in_any_layout_and_has_a_gradient(layout, track
         torch.testing.assert_close(
             torch.autograd.grad(product.sum(), rows)[0], others.sum(1).expand_as(rows), atol=1e-4, rtol=0
         )
+
+
+def test_the_fast_matrix_product_is_the_matrix_product(device):
+    rows, others = torch.randn(2, 700, 64).to(device), torch.randn(300, 64).to(device)
+    torch.testing.assert_close(inner(rows, others), rows @ others.T, atol=1e-4, rtol=0)

@@ -20,14 +20,6 @@ def same_device(pulses: Fits, *_: object) -> tuple[torch.device, torch.dtype]:
 
 
 @batched(same_device)
-def times_of(lists: list[Fits]) -> list[Times]:
-    """On the host, where stretches are chosen."""
-    return np.split(
-        torch.cat([x.time for x in lists]).cpu().numpy(), np.cumsum([len(x) for x in lists[:-1]], dtype=int)
-    )
-
-
-@batched(same_device)
 def excerpt(lists: list[Fits], rows: list[range], origins: list[int]) -> list[Fits]:
     """These rows, with times counted from another sample."""
     pulses = Fits.packed(lists)

@@ -17,10 +17,11 @@ from sepkit.dsp.tensors import add_at
 from sepkit.pulses.detect.neighbours import burst_numbers, without_reflections
 from sepkit.pulses.fits import Fits
 from sepkit.pulses.remove.alignment import aligned
-from sepkit.pulses.remove.lists import Piece, Times, excerpt, merged, same_device, times_of, usual_gap
+from sepkit.pulses.remove.lists import Piece, Times, excerpt, merged, same_device, usual_gap
 from sepkit.pulses.remove.responses import LONGEST_ECHO_S, Room, Shared, shared_sounds
 from sepkit.pulses.remove.revision import borne_out, by_colour, by_direct_sound, on_every_beat
 from sepkit.pulses.remove.variances import unshared_sound
+from sepkit.pulses.series import columns
 from sepkit.pulses.source import Part, PatternPart
 
 MOST_TOGETHER = 192
@@ -78,7 +79,7 @@ class RoomFit:
 
     def refitted(self, pulses: Fits) -> Fits:
         pulses = _first_arrivals(pulses, rate=self.rate) if self.revise else pulses
-        runs = list(self._runs(times_of(pulses)))
+        runs = list(self._runs(columns(pulses, names=("time",))[0]))
         found = abreast(
             lambda run: [self._fit_group(pulses, x) for x in run], runs, [x[0].cost for x in runs], self.audio
         )

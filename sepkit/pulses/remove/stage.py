@@ -14,10 +14,11 @@ from sepkit.dsp.ragged import stacked
 from sepkit.pulses.clipping import bridged, clipped
 from sepkit.pulses.fits import Fits
 from sepkit.pulses.remove.leftover import NEGLIGIBLE, SLIGHT, left_over
-from sepkit.pulses.remove.lists import Piece, excerpt, merged, same_device, times_of
+from sepkit.pulses.remove.lists import Piece, excerpt, merged, same_device
 from sepkit.pulses.remove.rooms import BEFORE_S as BEFORE_S
 from sepkit.pulses.remove.rooms import FASTEST_S, MOST_TOGETHER, TEMPLATE_ERROR, RoomFit
 from sepkit.pulses.remove.steady import Drone
+from sepkit.pulses.series import columns
 from sepkit.pulses.source import Part, Source, WaveformPart
 
 PROBED = 40
@@ -71,7 +72,7 @@ def _left_by(sound: Tensor, audio: Tensor, channel: int, rate: int, pulses: Fits
     """How much of the pulses is left when this sound is subtracted, judged on a few runs of them."""
     if len(pulses) < 3:
         return 0.0
-    times = times_of(pulses)
+    times = columns(pulses, names=("time",))[0]
 
     def probe(run: Any) -> float | None:
         first = int(run[len(run) // 2 - min(len(run), PROBED) // 2])
