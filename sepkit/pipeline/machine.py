@@ -1,6 +1,8 @@
 """What this process may really use: the cards that its torch can run on, and its container's cores and memory."""
 
+import ctypes
 import math
+import platform
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
@@ -13,6 +15,10 @@ from threadpoolctl import ThreadpoolController
 from sepkit.errors import require
 
 CGROUPS, MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_ARENA_MAX = -1, -3, -8
+MALLOC_SETTINGS = {M_TRIM_THRESHOLD: 2**28, M_MMAP_THRESHOLD: 2**25, M_ARENA_MAX: 1}
+"""All threads reuse one heap's freed blocks. By default glibc returns large temporaries to the kernel, and the page
+faults can cost more than the arithmetic."""
 
 
 def usable_gpus() -> list[int]:
@@ -87,9 +93,9 @@ def tune_process(threads: int) -> None:
     """For a process that sepkit has to itself: a command's, or a worker's."""
     if threads != torch.get_num_threads():
         torch.set_num_threads(threads)
-    # glibc keeps freed blocks for reuse up to the largest size that it has seen freed, at most 32 MB. Until then
-    # it returns each large temporary to the kernel, and the page faults can cost more than the arithmetic.
-    torch.empty(2**25 - 2**16, dtype=torch.uint8, device="cpu")
+    if platform.libc_ver()[0] == "glibc":
+        for parameter, value in MALLOC_SETTINGS.items():
+            ctypes.CDLL(None).mallopt(parameter, value)
 
 
 @cache

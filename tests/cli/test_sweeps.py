@@ -52,14 +52,10 @@ def test_one_failing_job_fails_the_sweep_but_not_the_others(case):
 
 
 @pytest.mark.parametrize("launcher", ["joblib", "submitit_local"])
-def test_jobs_run_through_a_launcher(launcher):
-    finish(start("separate", *SWEEP, f"hydra/launcher={launcher}"))
+def test_jobs_run_through_a_launcher_and_share_the_cores(launcher):
+    environment = {key: x for key, x in os.environ.items() if key != "OMP_NUM_THREADS" or launcher != "joblib"}
+    finish(start("separate", *SWEEP, f"hydra/launcher={launcher}", env=environment))
     assert ranked() == ["mca_dct", "mca_identity"]
-
-
-def test_parallel_jobs_share_the_cores():
-    environment = {key: x for key, x in os.environ.items() if key != "OMP_NUM_THREADS"}
-    finish(start("separate", *SWEEP, "hydra/launcher=joblib", env=environment))
     assert {summary(path.parent)["timing"]["threads"] for path in Path("separated").rglob("summary.json")} == {1}
 
 
