@@ -187,10 +187,10 @@ class Drone:
             return torch.zeros_like(audio)
         level, gate = functional.interpolate(curves[None], len(audio), mode="linear")[0]
         audio = audio / level
-        rest = audio - _rumble(audio, self.colour, rate=self.rate)
         if self.exemplars:
-            rest = rest - self.exemplars.heard_in(rest)
+            rest = audio - self.exemplars.heard_in(audio)
         else:
+            rest = audio - _rumble(audio, self.colour, rate=self.rate)
             rest = enhance(rest, self.rate, partial(_upper_power, self.example), BETWEEN_PULSES)
         return (audio - rest) * level * gate
 
