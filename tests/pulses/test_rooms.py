@@ -4,11 +4,12 @@ import torch
 import sepkit
 from sepkit import scenes
 from sepkit.dsp.framing import place_at
+from sepkit.dsp.resampling import resample
 from sepkit.pulses.detect.neighbours import without_reflections
 from sepkit.pulses.fits import Fits
 from sepkit.pulses.remove.revision import on_every_beat
 from sepkit.scenes.sounds import Draw
-from tests.helpers import RATE, mistakes, ring, share_labelled_right, snr, stun
+from tests.helpers import RATE, mistakes, ring, scene_at, share_labelled_right, snr, stun, voice
 
 
 @pytest.mark.parametrize(("echo_s", "speed", "least_db"), [(0.5, 0.0, 22), (0.3, 0.2, 10)])
@@ -43,10 +44,30 @@ def test_a_slowly_moving_source_keeps_its_kinds_and_an_honest_confidence(seed):
     assert right > 0.95 and events.rows["confidence"].mean() < right + 0.04
 
 
+@pytest.mark.parametrize("seed", [0, 1])
+def test_a_recording_may_end_within_a_burst_over_a_voice_that_lacks_the_highs(seed):
+    speech = resample(voice(rate=8000, seconds=3, seed=seed), 8000, RATE)
+    scene = scenes.with_a_room(scenes.stun_scene(speech, RATE, seed=seed), 0.5, seed=seed)
+    assert snr(scene.known, sepkit.separate(scene.mixture, RATE, known=scene.examples).stems["known"]) > 22
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_a_strictly_regular_train_in_a_room_keeps_its_kinds_and_its_silent_pause(seed):
+    times = 0.3 + torch.arange(50).double() / 12
+    times = times[(times < 2.5) | (times > 3)]
+    scene = scene_at(times, scenes.discharges(RATE, torch.zeros(0)), (1.3 * times).long() % 2, seconds=5)
+    scene.background[round(2.4 * RATE) : round(3.1 * RATE)] *= 0.01
+    scene = scenes.with_a_room(scene, 0.5, seed=seed)
+    result = sepkit.separate(scene.mixture, RATE, known=scene.examples)
+    assert not mistakes(times, result.events) and share_labelled_right(scene, result.events) == 1
+    assert snr(scene.known, result.stems["known"]) > 22
+
+
 def test_a_steady_train_gets_its_missed_beats_and_doubts_its_strays():
     beats = torch.arange(40) * 800.0
     times = torch.cat([beats[:10], beats[13:], torch.tensor([20_300.0])]).sort().values
-    revised = on_every_beat(Fits.at(times, torch.zeros(len(times), dtype=torch.long), torch.ones(len(times))), 810)
+    found = Fits.at(times, torch.zeros(len(times), dtype=torch.long), torch.ones(len(times)))
+    revised = on_every_beat(found, torch.randn(2 * RATE), 810, rate=RATE)
     stray = revised.time == 20_300
     torch.testing.assert_close(revised.time[~stray], beats.double())
     assert revised.gain[stray] < 0.5 and (revised.confidence < 1).nonzero()[:, 0].tolist() == [10, 11, 12, 26]

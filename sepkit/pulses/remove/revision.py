@@ -70,7 +70,7 @@ def _restarted(pulses: Fits, kind: Tensor, usual: Tensor) -> list[Fits]:
 
 
 @batched(same_device)
-def on_every_beat(lists: list[Fits], periods: list[float]) -> list[Fits]:
+def on_every_beat(lists: list[Fits], audios: list[Tensor], periods: list[float], *, rate: int) -> list[Fits]:
     """A train of about this period, in samples, with a pulse on each beat, and any off the beat made faint."""
     rows = (pulses := Fits.packed(lists)).rows
     intervals, period = rows.steps(pulses.time, math.nan), each(periods, pulses.time)[rows.owner]
@@ -85,7 +85,20 @@ def on_every_beat(lists: list[Fits], periods: list[float]) -> list[Fits]:
     kept, period = kept | ~steady[rows.owner], period.where(steady[rows.owner], torch.nan)
     own, strays = pulses[kept], pulses[~kept]
     strays = replace(strays, gain=0.3 * strays.gain, confidence=strays.confidence.clamp(max=STRAY))
-    return Fits.joined([own, _missed(own, period[kept, None], slack[own.owner, None]), strays]).in_order().apart()
+    if len(missed := _missed(own, period[kept, None], slack[own.owner, None])):
+        missed = replace(missed, gain=missed.gain * _room_for(missed, own, Signals.of(audios), rate))
+    return Fits.joined([own, missed, strays]).in_order().apart()
+
+
+def _room_for(missed: Fits, found: Fits, audio: Signals, rate: int) -> Tensor:
+    """The share of a pulse that each missed beat could hide. In a quiet pause, a whole one would outweigh all others."""
+    frames = Frames.lasting(COLOUR_S / 3, rate, 2)
+    there, usual = (
+        blur(power(frames.stft(audio.cut(x.owner, x.time.long(), round(COLOUR_S * rate)))).sum(1), 2)
+        for x in (missed, found)
+    )
+    usual = found.rows.median(usual.T).T[missed.owner]
+    return (2 * (there / (usual + tiny(usual))).median(1).values.sqrt()).clamp(1e-3, 1)
 
 
 def _missed(pulses: Fits, period: Tensor, slack: Tensor) -> Fits:

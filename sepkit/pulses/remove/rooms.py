@@ -140,7 +140,7 @@ class RoomFit:
         start = pulses
         if dry and revise:
             start = (by_colour if self._rough else by_direct_sound)(dry, audio, pulses)
-            start = on_every_beat(start, self.part.period * rate)
+            start = on_every_beat(start, audio, self.part.period * rate, rate=rate)
         start, burst, gap = _prepared(start, self.part.period, rate=rate)
         before, astray = round(BEFORE_S * rate) if self._rough else 3 * lead, self._rough and leading and bool(dry)
         room = Room(

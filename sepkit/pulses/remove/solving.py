@@ -1,5 +1,7 @@
 """The two halves of a round of the room's fit: each cell's variance, and then the responses' likeliest cells."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -7,12 +9,25 @@ from sepkit.dsp.framing import Frames, blur
 from sepkit.dsp.ragged import Ragged
 from sepkit.dsp.stretches import as_complex, as_real, doubled
 from sepkit.dsp.tensors import indices, tiny
-from sepkit.pulses.remove.train import Basis, Train, Weights
+from sepkit.pulses.remove.train import FRAME_S, Basis, Train, Weights
 
 STEPS = 6
 """Of conjugate gradients."""
 FAINTEST = 0.02
 """An echo ends where the pulses agree this much less than at their best."""
+SLOWEST_DECAY_S, LEEWAY = 2.0, 2.0
+"""An echo falls by 60 dB within this time, give or take this factor on its power."""
+
+
+def _fading(powers: Tensor, strong: Tensor) -> Tensor:
+    """Factors of at most 1 under which (n_recordings, n_frames, n_bins) powers die away after their `strong` frames.
+
+    In a regular train, an echo fits about as well a period later, and only this tells the two apart.
+    """
+    lags = indices(powers.shape[1], strong)
+    level = powers.log() + lags.to(powers)[:, None] * (math.log(1e6) * FRAME_S / 2 / SLOWEST_DECAY_S)
+    lowest = level.masked_fill((lags < strong[:, None])[..., None], torch.inf).cummin(1).values
+    return (lowest - level).exp_().mul_(LEEWAY).clamp_(max=1)
 
 
 def variances(
@@ -28,7 +43,9 @@ def variances(
     """
     agreement, columns = basis.agreement(evidence, certainty), Ragged(basis.owner, len(strong))
     near = blur(blur(certainty), 1, -2)
-    variance = (agreement - 1) / blur(blur(near, 3), 3, -2).maximum(near) * (agreement > basis.chance)
+    near = blur(blur(near, 3), 3, -2).maximum(near)
+    agreement *= _fading(columns.sum((agreement / near).movedim(0, -1)).movedim(-1, 0), strong)[basis.owner]
+    variance = (agreement - 1) / near * (agreement > basis.chance)
     worth = agreement.sub_(1.25 * basis.chance).clamp_(min=0)
     # An echo only fades, so what agrees after a gap does so by chance.
     profile = columns.sum(worth.log1p().sum(2).T).T

@@ -56,7 +56,9 @@ def _sound_of(part: Part, audio: Tensor, pulses: Fits, revise: bool, varying: Te
     if isinstance(part, WaveformPart):
         sound = rendered(part, audio, pulses)
         final = not part.variation or 0 < part.period < FASTEST_S
-        if final or (left := _left_by(sound, audio, channels[0], rate, pulses)) <= NEGLIGIBLE:
+        # Templates that fill a steady period hold the echoes of earlier pulses, whatever kind those were.
+        folded = part.dry is not None and 0 < part.period * rate < templates.length
+        if final or ((left := _left_by(sound, audio, channels[0], rate, pulses)) <= NEGLIGIBLE and not folded):
             return sound, _with_errors(pulses, templates.waves)
     sound = torch.zeros_like(audio)
     return sound, RoomFit(part, rate, audio, channels, sound, varying, revise, left > SLIGHT).refitted(pulses)

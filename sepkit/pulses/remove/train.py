@@ -168,9 +168,14 @@ class Weights:
 
     @classmethod
     def of(cls, residual: Tensor, grid: Grid, doubt: Tensor | float, floor: Tensor) -> "Weights":
-        """`floor` is the least variance in each stretch."""
-        variance = grid.blur(blur(power(grid.stft(residual))), 2)
-        return cls(grid, variance.add_(doubt).add_(floor[grid.rows.owner, None]).reciprocal_())
+        """`floor` is the least variance in each stretch.
+
+        Frames that reach past its ends count for nothing. They hold the click of the cut, which every pulse before it
+        would take for its own echo.
+        """
+        variance, rows = grid.blur(blur(power(grid.stft(residual))), 2), grid.rows
+        whole = (rows.place >= grid.frames.overlap - 1) & (rows.place < rows.sizes[rows.owner] - grid.frames.overlap)
+        return cls(grid, whole[:, None] / variance.add_(doubt).add_(floor[rows.owner, None]))
 
     def __call__(self, signal: Tensor) -> Tensor:
         as_real(spectra := self.grid.stft(signal)).mul_(self._doubled)
