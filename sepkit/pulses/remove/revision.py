@@ -91,7 +91,7 @@ def on_every_beat(lists: list[Fits], audios: list[Tensor], periods: list[float],
 
 
 def _room_for(missed: Fits, found: Fits, audio: Signals, rate: int) -> Tensor:
-    """The share of a pulse that each missed beat could hide. In a quiet pause, a whole one would outweigh all others."""
+    """The share of a pulse that each missed beat could hide. In a quiet pause, a whole one would outweigh all else."""
     frames = Frames.lasting(COLOUR_S / 3, rate, 2)
     there, usual = (
         blur(power(frames.stft(audio.cut(x.owner, x.time.long(), round(COLOUR_S * rate)))).sum(1), 2)

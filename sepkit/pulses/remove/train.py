@@ -170,12 +170,13 @@ class Weights:
     def of(cls, residual: Tensor, grid: Grid, doubt: Tensor | float, floor: Tensor) -> "Weights":
         """`floor` is the least variance in each stretch.
 
-        Frames that reach past its ends count for nothing. They hold the click of the cut, which every pulse before it
-        would take for its own echo.
+        Frames that reach past its ends count as white noise. They hold the click of the cut, which in a quiet band
+        every pulse before it would take for its own echo.
         """
         variance, rows = grid.blur(blur(power(grid.stft(residual))), 2), grid.rows
-        whole = (rows.place >= grid.frames.overlap - 1) & (rows.place < rows.sizes[rows.owner] - grid.frames.overlap)
-        return cls(grid, whole[:, None] / variance.add_(doubt).add_(floor[rows.owner, None]))
+        cut = (rows.place < grid.frames.overlap - 1) | (rows.place >= rows.sizes[rows.owner] - grid.frames.overlap)
+        floor = floor[rows.owner] + cut * variance.amax(1)
+        return cls(grid, variance.add_(doubt).add_(floor[:, None]).reciprocal_())
 
     def __call__(self, signal: Tensor) -> Tensor:
         as_real(spectra := self.grid.stft(signal)).mul_(self._doubled)
