@@ -26,8 +26,11 @@ from sepkit.pipeline.abreast import two_abreast
 from sepkit.pipeline.machine import choose_device
 from sepkit.pipeline.streaming import Totals, batch_samples, stream
 from sepkit.solvers.arguments import without_autocast
+lazy from sepkit.io.known import read_examples
+lazy from sepkit.io.models import load_model
+lazy from sepkit.io.pulse_tables import parse_table, table_bytes
 
-Audio = np.ndarray | Tensor
+type Audio = np.ndarray | Tensor
 
 
 @dataclass(frozen=True)
@@ -213,8 +216,6 @@ def _models(dictionaries: Any) -> dict[str, SourceModel]:
 
 def _examples(name: str, example: Any, rate: int) -> list[Example]:
     if isinstance(example, str | os.PathLike):
-        from sepkit.io.known import read_examples  # arrays alone need no codec
-
         return read_examples(Path(example), name)
     samples, rate = example if _with_rate(example) else (example, rate)
     heard = _recording(samples, rate, origin := f"the example {name}")
@@ -224,15 +225,11 @@ def _examples(name: str, example: Any, rate: int) -> list[Example]:
 
 def _table(events: Any) -> PulseTable:
     if isinstance(events, str | os.PathLike):
-        from sepkit.io.pulse_tables import parse_table, table_bytes
-
         return parse_table(table_bytes(Path(events).expanduser()), os.fspath(events))
     return PulseTable.given(events)
 
 
 def _model(model: SourceModel | str | os.PathLike[str]) -> SourceModel:
-    from sepkit.io.models import load_model
-
     return model if isinstance(model, SourceModel) else load_model(Path(model))
 
 

@@ -28,10 +28,10 @@ MODULES = sorted(
 
 
 def imported_layers(path):
-    """But for imports inside functions, by which the API opens a file when it is handed a path."""
+    """But for the lazy imports by which the API opens a file when it is handed a path."""
     tree = ast.parse((ROOT / path).read_text("utf-8"))
-    for node in tree.body if path.name == "api.py" else ast.walk(tree):
-        if isinstance(node, ast.Import | ast.ImportFrom):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom) and not (node.is_lazy and path.name == "api.py"):
             names = [f"{getattr(node, 'module', '')}.{x.name}".strip(".").split(".") for x in node.names]
             yield from (x[1] for x in names if x[0] == "sepkit" and x[1] != "__version__")
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,7 +24,6 @@ from sepkit.methods.protocol import Fitted, Notes
 from sepkit.pipeline.streaming import Piece, stream
 
 log = logging.getLogger(__name__)
-Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
@@ -44,7 +43,7 @@ class _Separation(NamedTuple):
     notes: Notes
     pieces: list[Piece]
 
-    def mapped(self, change: Callable[[Tensor], Tensor]) -> "_Separation":
+    def mapped(self, change: Callable[[Tensor], Tensor]) -> _Separation:
         """With every tensor changed."""
 
         def each(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -85,7 +84,7 @@ def _on_host(separations: dict[int, _Separation]) -> dict[int, _Separation]:
     return {k: separation.mapped(lambda x: host[id(x)]) for k, separation in separations.items()}
 
 
-def _survivors(function: Callable[[int], Value], numbers: list[int]) -> dict[int, Value]:
+def _survivors[Value](function: Callable[[int], Value], numbers: list[int]) -> dict[int, Value]:
     """`in_lockstep`, without those that fail."""
 
     def attempt(number: int) -> Value | None:

@@ -19,7 +19,7 @@ class Corrections:
     table: PulseTable
 
     @classmethod
-    def read(cls, path: Path) -> "Corrections":
+    def read(cls, path: Path) -> Corrections:
         content = table_bytes(path)
         return cls(path, content, parse_table(content, str(path)))
 

@@ -26,7 +26,7 @@ class Row(NamedTuple):
     result: str = ""
 
     @classmethod
-    def of(cls, path: str, status: str, summary: dict[str, Any] | None, message: str, result: str = "") -> "Row":
+    def of(cls, path: str, status: str, summary: dict[str, Any] | None, message: str, result: str = "") -> Row:
         message = message.removeprefix(f"{path}: ")
         if not summary:
             return cls(path, status, message=message)

@@ -85,7 +85,7 @@ class Task:
     content: Future[str]
 
     @classmethod
-    def of(cls, job: Job, item: Item) -> "Task":
+    def of(cls, job: Job, item: Item) -> Task:
         truths = true_stems(job.reference, item.folder.relative_to(job.output)) if job.reference else {}
         require(not item.holds, f"the result would replace {item.holds}; choose another output")
         corrections = Corrections.read(item.table) if item.table else None

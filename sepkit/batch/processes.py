@@ -129,7 +129,7 @@ class _Worker:
             with self._sending:
                 self._connection.send_bytes(call)
             value, error = pickle.loads(self._connection.recv_bytes())
-        except (EOFError, OSError):
+        except EOFError, OSError:
             raise KilledWorker from None
         if error is not None:
             raise error

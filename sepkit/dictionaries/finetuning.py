@@ -117,7 +117,7 @@ class Trial:
     @classmethod
     def of(
         cls, models: list[SourceModel], audio: list[tuple[Tensor, int]], mixing: Tensor, settings: Finetuning
-    ) -> "Trial":
+    ) -> Trial:
         """From a model, and 1-D audio with its rate, for each source. All are brought to the lowest `atom_rate`."""
         first = min(models, key=lambda model: model.atom_rate)
         rate, size = first.atom_rate, first.atoms.shape[1]

@@ -118,7 +118,7 @@ class Library:
     seed: int
 
     @classmethod
-    def of(cls, utterances: list[Tensor], rate: int, settings: Training, seed: int = 0) -> "Library":
+    def of(cls, utterances: list[Tensor], rate: int, settings: Training, seed: int = 0) -> Library:
         atom_rate, stream = min(rate, settings.atom_rate), generator(seed)
         size = Frames.lasting(settings.frame_s, atom_rate).size
         overlap = 16 if size % 16 == 0 else 8

@@ -38,7 +38,7 @@ class OnlineState:
     step: int = 0
 
     @classmethod
-    def of(cls, atoms: Tensor) -> "OnlineState":
+    def of(cls, atoms: Tensor) -> OnlineState:
         moments = atoms.new_zeros(*atoms.shape[:-1], atoms.shape[-2])
         return cls(clip_norms(atoms.clone()), moments, torch.zeros_like(atoms), atoms.new_zeros(atoms.shape[:-1]))
 

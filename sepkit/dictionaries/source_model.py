@@ -26,13 +26,13 @@ class SourceModel:
     atom_rate: int
     rate: int
 
-    def to(self, device: torch.device) -> "SourceModel":
+    def to(self, device: torch.device) -> SourceModel:
         exemplars = tuple(x.to(device) for x in self.exemplars)
         return replace(
             self, atoms=self.atoms.to(device), fourier_gains=self.fourier_gains.to(device), exemplars=exemplars
         )
 
-    def at(self, atom_rate: int, size: int) -> "SourceModel":
+    def at(self, atom_rate: int, size: int) -> SourceModel:
         """With its waveform atoms at another rate, centred in frames of another size."""
         if (atom_rate, size) == (self.atom_rate, self.atoms.shape[1]):
             return self

@@ -142,7 +142,7 @@ class _Atoms:
     def columns(self) -> Tensor:
         return self.atoms.T.contiguous()
 
-    def only(self, kept: Tensor) -> "_Atoms":
+    def only(self, kept: Tensor) -> _Atoms:
         return _Atoms(self.atoms.index_select(0, kept), self.cost[kept], self.owner[kept])
 
     def gains(self, ratios: Tensor) -> Tensor:

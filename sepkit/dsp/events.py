@@ -98,7 +98,7 @@ class Events(Sequence[Event]):
         names: tuple[str, ...],
         period: float,
         *energies: Tensor,
-    ) -> "Events":
+    ) -> Events:
         rows = np.zeros(len(time_s), ROW)
         for name, values in zip(
             ("time_s", "kind", "gain", "confidence", "energy", "error"),
@@ -108,13 +108,13 @@ class Events(Sequence[Event]):
             rows[name] = values.cpu().numpy()
         return cls(rows, names, period).numbered()
 
-    def numbered(self) -> "Events":
+    def numbered(self) -> Events:
         """In order of time, and with their bursts numbered."""
         rows = self.rows[self.rows["time_s"].argsort(kind="stable")]
         rows["burst"] = np.cumsum(np.diff(rows["time_s"], prepend=-np.inf) > burst_gap(self.period))
         return replace(self, rows=rows)
 
-    def moved(self, seconds: float) -> "Events":
+    def moved(self, seconds: float) -> Events:
         rows = self.rows.copy()
         rows["time_s"] += seconds
         return replace(self, rows=rows)
@@ -130,8 +130,8 @@ class Events(Sequence[Event]):
     @overload
     def __getitem__(self, index: int) -> Event: ...
     @overload
-    def __getitem__(self, index: slice | np.ndarray) -> "Events": ...
-    def __getitem__(self, index: int | slice | np.ndarray) -> "Event | Events":
+    def __getitem__(self, index: slice | np.ndarray) -> Events: ...
+    def __getitem__(self, index: int | slice | np.ndarray) -> Event | Events:
         if isinstance(index, slice | np.ndarray):
             return replace(self, rows=self.rows[index])
         time_s, kind, gain, confidence, burst, *_ = (row := self.rows[index]).item()

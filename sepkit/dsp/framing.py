@@ -51,7 +51,7 @@ class Frames:
     overlap: int = 4
 
     @classmethod
-    def lasting(cls, seconds: float, rate: int, overlap: int = 4) -> "Frames":
+    def lasting(cls, seconds: float, rate: int, overlap: int = 4) -> Frames:
         return cls(fast_size(0.9 * seconds * rate), overlap)
 
     @property

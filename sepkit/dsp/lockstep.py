@@ -8,16 +8,12 @@ the program go first, which brings all back into step after a branch or a loop, 
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
-from contextlib import nullcontext
-from functools import cache, cached_property, partial, wraps
+from functools import cache, partial, wraps
 from itertools import accumulate, groupby
 from types import CodeType, FrameType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from greenlet import getcurrent, greenlet
-
-Item = TypeVar("Item")
-Value = TypeVar("Value")
 
 
 class _Call(NamedTuple):
@@ -34,7 +30,7 @@ class _Task(greenlet):
     calls: list[_Call]
 
 
-def batched(key: Callable[..., Hashable]) -> Callable[[Callable[..., list[Value]]], Callable[..., Value]]:
+def batched[Value](key: Callable[..., Hashable]) -> Callable[[Callable[..., list[Value]]], Callable[..., Value]]:
     """Make a function of lists, with an entry for each recording, callable for one recording.
 
     Each positional argument becomes a list, and the function returns a list. No entry may depend on the others.
@@ -54,7 +50,7 @@ def batched(key: Callable[..., Hashable]) -> Callable[[Callable[..., list[Value]
     return decorate
 
 
-def shared(function: Callable[..., Value]) -> Callable[..., Value]:
+def shared[Value](function: Callable[..., Value]) -> Callable[..., Value]:
     """Let items that pass the very same objects, such as one example, share one call and its result."""
 
     @batched(lambda *arguments: tuple(map(id, arguments)))
@@ -65,15 +61,7 @@ def shared(function: Callable[..., Value]) -> Callable[..., Value]:
     return once
 
 
-class lazy(cached_property[Value]):
-    """A `cached_property` that may make `batched` calls. Python 3.11's would pause with a lock held."""
-
-    def __init__(self, function: Callable[[Any], Value]) -> None:
-        super().__init__(function)
-        self.lock = nullcontext()
-
-
-def in_lockstep(function: Callable[[Item], Value], items: Iterable[Item]) -> list[Value]:
+def in_lockstep[Item, Value](function: Callable[[Item], Value], items: Iterable[Item]) -> list[Value]:
     """`map`, with the items' `batched` calls joined. It may be nested.
 
     The items take turns on this thread, so they must not set its state, such as torch's gradient mode.

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 from torch.nn import functional
+lazy from scipy.optimize import linear_sum_assignment
 
 CEILING_DB = 150.0
 BLOCK_S = 400 / 14_700
@@ -21,8 +22,6 @@ def snr(truth: Tensor, estimate: Tensor) -> Tensor:
 
 def best_pairs(merit: Tensor) -> list[tuple[int, int]]:
     """(row, column) pairs, each row and column used at most once, with the greatest total merit."""
-    from scipy.optimize import linear_sum_assignment  # slow to import, and seldom needed
-
     rows, columns = linear_sum_assignment(merit.cpu().numpy(), maximize=True)
     return list(zip(rows.tolist(), columns.tolist(), strict=True))
 

@@ -35,7 +35,7 @@ def seconds(value: Any) -> float:
             return 3600 * int(clock[1] or 0) + 60 * int(clock[2]) + float(clock[3])
     try:
         return float(value)
-    except (TypeError, ValueError, RuntimeError):
+    except TypeError, ValueError, RuntimeError:
         return math.nan
 
 
@@ -54,7 +54,7 @@ class PulseTable:
     origin: str = "events"
 
     @classmethod
-    def of(cls, rows: Iterable[tuple[int, Any, Any, str]], origin: str = "events") -> "PulseTable":
+    def of(cls, rows: Iterable[tuple[int, Any, Any, str]], origin: str = "events") -> PulseTable:
         """From each row's number, start, end and kind."""
         kinds: dict[str, int] = {}
 
@@ -74,7 +74,7 @@ class PulseTable:
         return cls(marks[marks["time_s"].argsort(kind="stable")], tuple(kinds), origin)
 
     @classmethod
-    def given(cls, rows: Any) -> "PulseTable":
+    def given(cls, rows: Any) -> PulseTable:
         """From `Events`, or from rows: each a time, a time and a kind, or a mapping with time_s and template."""
         require(
             isinstance(rows, Events | Iterable) and not isinstance(rows, Mapping | bytes) and getattr(rows, "ndim", 1),
@@ -91,7 +91,7 @@ class PulseTable:
         first = marks[marks["row"].argmin()]
         return f"{self.origin}, row {first['row']}", first
 
-    def within(self, start_s: float, stop_s: float, lasts_s: float) -> "PulseTable":
+    def within(self, start_s: float, stop_s: float, lasts_s: float) -> PulseTable:
         """The marks in a range of a recording that lasts so long, timed from the range's start."""
         marks = self.marks.copy()
         if (outside := (marks["time_s"] < 0) | (marks["time_s"] > lasts_s + ROUNDING_S)).any():

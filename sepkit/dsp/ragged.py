@@ -27,12 +27,12 @@ class Ragged:
     count: int
 
     @classmethod
-    def of(cls, parts: Sequence[Tensor]) -> "Ragged":
+    def of(cls, parts: Sequence[Tensor]) -> Ragged:
         """For `torch.cat(parts)`."""
         owner = np.repeat(np.arange(len(parts)), [len(part) for part in parts])
         return cls(torch.as_tensor(owner, device=parts[0].device), len(parts))
 
-    def __getitem__(self, index: Tensor) -> "Ragged":
+    def __getitem__(self, index: Tensor) -> Ragged:
         return Ragged(self.owner[index], self.count)
 
     @cached_property
@@ -138,7 +138,7 @@ class Signals:
     lengths: tuple[int, ...]
 
     @classmethod
-    def of(cls, signals: Sequence[Tensor]) -> "Signals":
+    def of(cls, signals: Sequence[Tensor]) -> Signals:
         return cls(stacked(signals), tuple(x.shape[-1] for x in signals))
 
     def __len__(self) -> int:
@@ -155,7 +155,7 @@ class Signals:
     def _column(self, values: Tensor, like: Tensor) -> Tensor:
         return values.view(-1, *[1] * (like.ndim - 1))
 
-    def like(self, samples: Tensor) -> "Signals":
+    def like(self, samples: Tensor) -> Signals:
         """Other signals of these lengths. What lies past their ends is overwritten with zeros."""
         if (shortest := min(self.lengths)) < samples.shape[-1]:
             past = indices(samples.shape[-1] - shortest, samples) + shortest >= self._column(self.ends, samples)
@@ -166,7 +166,7 @@ class Signals:
         """(count, ..., 1)."""
         return self.samples.sum(-1, keepdim=True) / self._column(self.ends, self.samples)
 
-    def centred(self) -> "Signals":
+    def centred(self) -> Signals:
         return self.like(self.samples - self.mean())
 
     def cut(self, owner: Tensor, starts: Tensor, size: int) -> Tensor:
@@ -174,7 +174,7 @@ class Signals:
         length = self.samples.shape[-1]
         return cut_at(self.samples.movedim(0, -2).flatten(-2), starts, size, (owner * length, length))
 
-    def placed(self, excerpts: Tensor, owner: Tensor, starts: Tensor) -> "Signals":
+    def placed(self, excerpts: Tensor, owner: Tensor, starts: Tensor) -> Signals:
         """The adjoint of `cut`: signals of these lengths that are the sums of (n, ..., size) excerpts."""
         size, length = excerpts.shape[-1], self.samples.shape[-1]
         total = place_at(excerpts, starts.clamp(-size, length) + owner * (length + size), len(self) * (length + size))

@@ -27,7 +27,7 @@ class Recording:
     read: Callable[[int, int], Tensor]
 
     @classmethod
-    def of(cls, audio: Tensor, rate: int) -> "Recording":
+    def of(cls, audio: Tensor, rate: int) -> Recording:
         """From a (n_channels, length) tensor."""
         return cls(rate, len(audio), audio.shape[-1], lambda start, stop: audio[:, start:stop])
 
@@ -35,7 +35,7 @@ class Recording:
     def seconds(self) -> float:
         return self.length / self.rate
 
-    def part(self, start: int, stop: int) -> "Recording":
+    def part(self, start: int, stop: int) -> Recording:
         return Recording(self.rate, self.n_channels, stop - start, lambda a, b: self.read(start + a, start + b))
 
     def excerpts(self, seconds: float) -> Iterator[Tensor]:
@@ -80,7 +80,7 @@ class Example:
     start_s: float | None = None
 
     @classmethod
-    def of(cls, name: str, source: Recording, origin: str = "the example", start_s: float | None = None) -> "Example":
+    def of(cls, name: str, source: Recording, origin: str = "the example", start_s: float | None = None) -> Example:
         """The loudest channel's first `LONGEST_EXAMPLE_S` of sound. `origin` names it in errors."""
         audio = source.read(0, min(source.length, round(10 * LONGEST_EXAMPLE_S * source.rate)))
         if audio.numel():

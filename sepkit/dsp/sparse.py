@@ -20,7 +20,7 @@ class Sparse:
     shape: tuple[int, int]
 
     @classmethod
-    def of(cls, columns: Tensor, values: Tensor, n_columns: int) -> "Sparse":
+    def of(cls, columns: Tensor, values: Tensor, n_columns: int) -> Sparse:
         """From (n_rows, n) entries for each row. Those that are zero are left out, and may name any column."""
         rows, slots = values.nonzero().unbind(1)
         return cls(rows, columns[rows, slots], values[rows, slots], (len(values), n_columns))
@@ -30,15 +30,15 @@ class Sparse:
         return torch.searchsorted(self.rows.contiguous(), indices(self.shape[0], self.rows))
 
     @cached_property
-    def transposed(self) -> "Sparse":
+    def transposed(self) -> Sparse:
         rows, order = self.columns.sort(stable=True)
         return Sparse(rows, self.rows[order], self.values[order], (self.shape[1], self.shape[0]))
 
-    def pow(self, exponent: float) -> "Sparse":
+    def pow(self, exponent: float) -> Sparse:
         """Entry by entry."""
         return replace(self, values=self.values**exponent)
 
-    def only(self, columns: Tensor) -> "Sparse":
+    def only(self, columns: Tensor) -> Sparse:
         """With only these columns, which are in order."""
         numbers = columns.new_full(self.shape[1:], -1).index_copy_(0, columns, indices(len(columns), columns))
         kept = ((numbers := numbers[self.columns]) >= 0).nonzero()[:, 0]

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, wraps
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,8 +17,6 @@ from sepkit.dsp.lockstep import in_lockstep
 from sepkit.dsp.ragged import Ragged, each, stacked
 from sepkit.dsp.tensors import chunk_rows, indices, weighted_rows
 
-Item = TypeVar("Item")
-Value = TypeVar("Value")
 MOST_AT_ONCE = 2**28
 """Samples in the largest tensor of a batch. A step holds about eight such, which must fit a GPU."""
 
@@ -34,7 +32,7 @@ def _pieces(costs: Sequence[int], budget: int) -> Iterator[slice]:
     yield slice(first, len(costs))
 
 
-def bounded(cost: Callable[..., int]) -> Callable[[Callable[..., list[Value]]], Callable[..., list[Value]]]:
+def bounded[Value](cost: Callable[..., int]) -> Callable[[Callable[..., list[Value]]], Callable[..., list[Value]]]:
     """Bound the memory of a function that is to be `batched`, and whose first argument is audio.
 
     `cost` takes one recording's positional arguments, and gives about how many samples its largest tensor has.
@@ -44,7 +42,7 @@ def bounded(cost: Callable[..., int]) -> Callable[[Callable[..., list[Value]]], 
         @wraps(function)
         def in_pieces(*lists: list[Any], **options: Any) -> list[Value]:
             budget = min(32 * chunk_rows(1, lists[0][0]), MOST_AT_ONCE)
-            runs = _pieces(list(map(cost, *lists)), budget)
+            runs = _pieces(list(map(cost, *lists, strict=True)), budget)
             return [result for run in runs for result in function(*(x[run] for x in lists), **options)]
 
         return in_pieces
@@ -52,7 +50,7 @@ def bounded(cost: Callable[..., int]) -> Callable[[Callable[..., list[Value]]], 
     return decorate
 
 
-def abreast(
+def abreast[Item, Value](
     function: Callable[[Item], Value], items: Sequence[Item], costs: Sequence[int], like: Tensor
 ) -> list[Value]:
     """`in_lockstep` on parts of one recording, as many at once as suit the device. Costs are as in `bounded`."""
@@ -99,7 +97,7 @@ class Stretches:
     like: Tensor
 
     @classmethod
-    def of(cls, signals: Sequence[Tensor]) -> tuple["Stretches", Tensor]:
+    def of(cls, signals: Sequence[Tensor]) -> tuple[Stretches, Tensor]:
         """Those of (..., length) signals, and the signals end to end: the first channel of each, then the second."""
         lengths = tuple(x.shape[-1] for x in signals) * math.prod(signals[0].shape[:-1])
         return cls(lengths, signals[0]), joined(signals, -1).flatten()

@@ -100,7 +100,7 @@ class Noise:
     spectrum: Tensor
 
     @classmethod
-    def of(cls, audio: Tensor, rate: int) -> "Noise":
+    def of(cls, audio: Tensor, rate: int) -> Noise:
         """Estimate from the quietest fifth of the time in each band of (n_channels, length) audio."""
         return cls(_noise_spectrum(audio, rate=rate))
 

@@ -8,11 +8,10 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from sepkit.errors import InputError, require
 
-Value = TypeVar("Value")
 RESULT_MARK = ".sepkit"
 """A file by this name marks a folder as sepkit's own output, which is never read back as input."""
 
@@ -75,7 +74,7 @@ class HashedFile:
         self._file.close()
 
 
-def in_background(work: Callable[[], Value]) -> Future[Value]:
+def in_background[Value](work: Callable[[], Value]) -> Future[Value]:
     """Begin on a thread that, unlike a pool's, does not hold up an interrupted process."""
     future = Future[Value]()
 

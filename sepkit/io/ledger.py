@@ -23,7 +23,7 @@ class Ledger:
     entries: dict[str, Any]
 
     @classmethod
-    def read(cls, folder: Path) -> "Ledger":
+    def read(cls, folder: Path) -> Ledger:
         path = folder / NAME
         return cls(folder, json.loads(path.read_text("utf-8")) if path.exists() else {"sha256": {}})
 

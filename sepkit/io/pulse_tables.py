@@ -12,7 +12,7 @@ from sepkit.dsp.pulse_table import ROUNDING_S, PulseTable, folded, seconds
 from sepkit.errors import InputError, require
 from sepkit.io.files import about
 
-Row = tuple[int, str, str, str]
+type Row = tuple[int, str, str, str]
 LARGEST = 2**28
 """Bytes: several million rows."""
 BURST = re.compile(r"burst \d+")

@@ -51,7 +51,7 @@ def stored_summary(folder: Path) -> dict[str, Any] | None:
     """The summary of the result in this folder, if there is one. Version 1 is given the keys that it lacks."""
     try:
         summary = json.loads((folder / SUMMARY).read_text("utf-8"))
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return None
     if not (isinstance(summary, dict) and summary.keys() >= SUMMARY_KEYS):
         return None

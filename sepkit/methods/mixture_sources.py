@@ -30,7 +30,7 @@ class MixtureSources:
     notes: Notes
 
     @classmethod
-    def of(cls, recording: Recording, excerpts: Sample, given: Given, choice: Choice) -> "MixtureSources":
+    def of(cls, recording: Recording, excerpts: Sample, given: Given, choice: Choice) -> MixtureSources:
         wanted, rate, warnings = wanted_sources(given), recording.rate, []
         noise = Noise.of(excerpts.audio, rate) if given.denoise else None
         excerpts = excerpts.completed(recording) if given.mixing is None else excerpts

@@ -105,7 +105,7 @@ class Blocks:
     placed: bool = False
 
     @classmethod
-    def lasting(cls, seconds: float, margin_s: float, rate: int, grain: int = 1, **flags: bool) -> "Blocks":
+    def lasting(cls, seconds: float, margin_s: float, rate: int, grain: int = 1, **flags: bool) -> Blocks:
         length, margin = (max(1, round(x * rate / grain)) * grain for x in (seconds, margin_s))
         return cls(max(length, 2 * margin), margin, **flags)
 

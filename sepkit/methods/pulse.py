@@ -39,7 +39,7 @@ class Pulse:
     def __post_init__(self) -> None:
         require_settings(self, "method.")
 
-    def fit(self, recording: Recording, given: Given) -> "FittedPulse":
+    def fit(self, recording: Recording, given: Given) -> FittedPulse:
         source = learn_source(recording, given.examples, sensitivity=self.sensitivity, variation=self.variation)
         noise = noise_in(recording, given, source)
         events, notes = None, notes_on(source, noise)

@@ -44,7 +44,7 @@ class RoomSources:
     @classmethod
     def of(
         cls, recording: Recording, sample: Sample, given: Given, choice: Choice, *, passes: int, block_s: float
-    ) -> "RoomSources":
+    ) -> RoomSources:
         rate, models = recording.rate, list(given.models.values())
         wanted = wanted_sources(given) or (len(models) if given.n_sources is None and len(models) > 1 else None)
         channels = independent_channels(at_unit_level(sample.audio)[0])

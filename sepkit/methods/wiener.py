@@ -52,7 +52,7 @@ class Wiener:
             return Choice(self.spatial, "method.spatial says so")
         return Choice.of(sample) if given.mixing is None else Choice(INSTANTANEOUS, "mixing was given")
 
-    def fit(self, recording: Recording, given: Given) -> "FittedWiener | RoomSources":
+    def fit(self, recording: Recording, given: Given) -> FittedWiener | RoomSources:
         choice = self._chosen(sample := Sample.of(recording), given)
         if choice.model == ROOM:
             return RoomSources.of(recording, sample, given, choice, passes=self.passes, block_s=self.block_s)

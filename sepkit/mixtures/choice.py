@@ -19,7 +19,7 @@ class Choice:
     reason: str
 
     @classmethod
-    def of(cls, sample: Sample) -> "Choice":
+    def of(cls, sample: Sample) -> Choice:
         if sample.directions is None:
             return cls(INSTANTANEOUS, "there is only one channel" if sample.one_channel else "the input is too short")
         misfit, gain = sample.directions.misfit(sample.columns), sample.directions.gain_from_phases()

@@ -35,7 +35,7 @@ class Directions:
     bins: Tensor
 
     @classmethod
-    def of(cls, audio: Tensor, rate: int) -> "Directions":
+    def of(cls, audio: Tensor, rate: int) -> Directions:
         spectra = Frames.lasting(0.064, rate, 2).stft(audio / audio.abs().max().clamp(min=1e-30))
         energy = blur(blur(power(spectra).sum(0)), 1, -2)[1:-1, 1:-1].flatten()
         loud = energy.topk(min(max(1, len(energy) // 5), 10 * MOST_REGIONS, 2**24 // len(audio) ** 2)).indices

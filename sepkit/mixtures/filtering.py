@@ -27,7 +27,7 @@ class Mixing:
     hidden: Tensor
 
     @classmethod
-    def of(cls, matrix: Tensor) -> "Mixing":
+    def of(cls, matrix: Tensor) -> Mixing:
         _, values, directions = torch.linalg.svd(matrix.double())
         rank = int((values > 1e-5 * values[0]).sum())
         return cls(matrix, torch.linalg.pinv(matrix.double(), rtol=1e-5).to(matrix), directions[rank:].to(matrix))

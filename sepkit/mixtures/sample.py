@@ -39,7 +39,7 @@ class Sample:
     clear: int
 
     @classmethod
-    def of(cls, recording: Recording) -> "Sample":
+    def of(cls, recording: Recording) -> Sample:
         audio, rate = recording.sample(SAMPLE_S, pieces=8), recording.rate
         scaled = at_unit_level(audio)[0]
         values, vectors = torch.linalg.eigh(scaled.double() @ scaled.double().T)
@@ -50,7 +50,7 @@ class Sample:
         directions = Directions.of(scaled, rate)
         return cls(audio, rate, one_channel, directions, *directions.peaks())
 
-    def completed(self, recording: Recording) -> "Sample":
+    def completed(self, recording: Recording) -> Sample:
         """With an excerpt and a column for each source that sounds only elsewhere in the recording."""
         if self.audio.shape[-1] >= recording.length or recording.n_channels == 1:
             return self

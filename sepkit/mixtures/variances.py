@@ -17,7 +17,7 @@ RESOLUTIONS_S = (0.032, 0.064, 0.128)
 TRUST = 0.8
 """A dictionary's share in the geometric mean that gives its source's variance."""
 
-Exemplars = Sequence[Tensor] | None
+type Exemplars = Sequence[Tensor] | None
 """A source's exemplars at each of `spectral.FRAME_S`, or None."""
 
 

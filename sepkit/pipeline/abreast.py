@@ -7,16 +7,12 @@ lose. Only two run at once, since each needs its own memory and all share Python
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
 
 import torch
 from threadpoolctl import threadpool_limits
 
-Block = TypeVar("Block")
-Value = TypeVar("Value")
 
-
-def two_abreast(function: Callable[[Block], Value], blocks: Iterable[Block]) -> Generator[Value]:
+def two_abreast[Block, Value](function: Callable[[Block], Value], blocks: Iterable[Block]) -> Generator[Value]:
     """`map`, without gradients. Blocks are drawn on the caller's thread, at most two ahead of the one it has."""
     share, inferring = max(1, torch.get_num_threads() // 2), torch.is_inference_mode_enabled()
 

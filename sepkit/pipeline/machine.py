@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 from threadpoolctl import ThreadpoolController
+lazy import psutil
 
 from sepkit.errors import require
 
@@ -78,8 +79,6 @@ def cores() -> int:
 
 def free_memory() -> int:
     """Bytes that can be taken without swapping or being killed. Cached files count as free."""
-    import psutil  # only batches ask
-
     free = [psutil.virtual_memory().available]
     for folder in _cgroups("memory"):
         for name, key in (("memory.max", "anon"), ("memory.limit_in_bytes", "total_rss")):

@@ -110,7 +110,7 @@ class Gaps:
     real: Tensor
 
     @classmethod
-    def of(cls, missing: Tensor) -> "Gaps":
+    def of(cls, missing: Tensor) -> Gaps:
         """Of a segment with very many, only those nearest its middle count."""
         size = missing.shape[-1]
         count = max(1, min(MOST_MISSING, int(missing.sum(-1).max())))
@@ -120,7 +120,7 @@ class Gaps:
     def __len__(self) -> int:
         return len(self.index)
 
-    def __getitem__(self, rows: Tensor) -> "Gaps":
+    def __getitem__(self, rows: Tensor) -> Gaps:
         return Gaps(self.index[rows], self.real[rows])
 
     def fill(self, whitened: Tensor, response: Tensor) -> Tensor:

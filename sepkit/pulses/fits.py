@@ -45,30 +45,30 @@ class Fits:
     count: int
 
     @classmethod
-    def at(cls, time: Tensor, kind: Tensor, gain: Tensor, rows: Ragged | None = None) -> "Fits":
+    def at(cls, time: Tensor, kind: Tensor, gain: Tensor, rows: Ragged | None = None) -> Fits:
         time, zero, one = time.double(), torch.zeros_like(gain), torch.ones_like(gain)
         owner, count = (rows.owner, rows.count) if rows else (torch.zeros_like(kind), 1)
         return cls(time, kind, gain, zero, one * torch.inf, kind, gain, time, one, one, one, zero, zero, owner, count)
 
     @classmethod
-    def none(cls, like: Tensor) -> "Fits":
+    def none(cls, like: Tensor) -> Fits:
         return cls.at(like.new_zeros(0), indices(0, like), like.new_zeros(0))
 
     @classmethod
-    def joined(cls, parts: "list[Fits]") -> "Fits":
+    def joined(cls, parts: list[Fits]) -> Fits:
         """Lists of pulses in the same recordings, as one."""
         columns = {name: torch.cat([getattr(part, name) for part in parts]) for name in _PER_PULSE}
         return cls(**columns, count=parts[0].count)
 
     @classmethod
-    def packed(cls, recordings: "list[Fits]") -> "Fits":
+    def packed(cls, recordings: list[Fits]) -> Fits:
         """Several recordings' pulses, end to end. `apart` is the inverse."""
         if len(recordings) == 1:
             return recordings[0]
         rows = Ragged.of([x.time for x in recordings])
         return replace(cls.joined(recordings), owner=rows.owner, count=rows.count)
 
-    def apart(self) -> "list[Fits]":
+    def apart(self) -> list[Fits]:
         if self.count == 1:
             return [self]
         alone = replace(self, owner=torch.zeros_like(self.owner))
@@ -83,17 +83,17 @@ class Fits:
     def __len__(self) -> int:
         return len(self.time)
 
-    def __getitem__(self, index: Tensor | slice) -> "Fits":
+    def __getitem__(self, index: Tensor | slice) -> Fits:
         if isinstance(index, Tensor) and index.dtype == torch.bool:
             index = index.nonzero()[:, 0]  # which waits for the device once, where masking would for each field
         return replace(self, **{name: getattr(self, name)[index] for name in _PER_PULSE})
 
-    def in_order(self) -> "Fits":
+    def in_order(self) -> Fits:
         """By recording, and then by time."""
         order = self.time.argsort(stable=True)
         return self[order[self.owner[order].argsort(stable=True)] if self.count > 1 else order]
 
-    def swapped(self, where: Tensor) -> "Fits":
+    def swapped(self, where: Tensor) -> Fits:
         """With these pulses taken for their rival kinds."""
         changes: dict[str, Any] = {"margin": torch.where(where, -self.margin, self.margin)}
         for own, other in (("kind", "rival"), ("gain", "rival_gain"), ("time", "rival_time")):
@@ -101,7 +101,7 @@ class Fits:
             changes |= {own: second.where(where, first), other: first.where(where, second)}
         return replace(self, **changes)
 
-    def hedged(self) -> "Fits":
+    def hedged(self) -> Fits:
         """For rendering with the least expected error: doubtful pulses as a blend of their two kinds."""
         share = (-self.margin).sigmoid()
         doubtful = share > 1e-3

@@ -72,12 +72,12 @@ class Rhythm:
 
     @staticmethod
     @batched(lambda times, _: times.device)
-    def of(times: list[Tensor], durations: list[float]) -> "list[Rhythm]":
+    def of(times: list[Tensor], durations: list[float]) -> list[Rhythm]:
         return rhythms(torch.cat(times), Ragged.of(times), durations)
 
     @staticmethod
     @batched(lambda _, like: like.device)
-    def with_gaps(gaps: list[np.ndarray], like: list[Tensor]) -> "list[Rhythm]":
+    def with_gaps(gaps: list[np.ndarray], like: list[Tensor]) -> list[Rhythm]:
         """That of a source which goes on repeating these few intervals, on the device of `like`."""
         trains = [np.tile(x[:REACH], 2 * FEWEST_IN_RHYTHM).cumsum(dtype=float) for x in gaps]
         owner = np.repeat(np.arange(len(trains)), [len(x) for x in trains])

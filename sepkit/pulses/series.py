@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sepkit.dsp.lockstep import Value, batched
+from sepkit.dsp.lockstep import batched
 from sepkit.dsp.ragged import Signals, stacked
 from sepkit.dsp.tensors import chunk_rows, indices
 from sepkit.pulses.fits import Fits
 
-Joined = Callable[..., list[Value]]
+type Joined[Value] = Callable[..., list[Value]]
 
 
 def at_once(size: int, like: Tensor) -> int:
@@ -21,13 +21,13 @@ def at_once(size: int, like: Tensor) -> int:
     return max(1, 4 * chunk_rows(1, like) // max(1, size))
 
 
-def in_pieces(size: Callable[..., int]) -> Callable[[Joined[Value]], Joined[Value]]:
+def in_pieces[Value](size: Callable[..., int]) -> Callable[[Joined[Value]], Joined[Value]]:
     """Bound the memory of a `batched` function, whose first argument has a device, given what one entry needs."""
 
     def decorate(function: Joined[Value]) -> Joined[Value]:
         @wraps(function)
         def bounded(*lists: list[Any], **options: Any) -> list[Value]:
-            step = at_once(max(map(size, *lists)), lists[0][0])
+            step = at_once(max(map(size, *lists, strict=True)), lists[0][0])
             starts = range(0, len(lists[0]), step)
             return [x for k in starts for x in function(*(values[k : k + step] for values in lists), **options)]
 

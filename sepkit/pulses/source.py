@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from sepkit.dsp.events import ROW, Events
-from sepkit.dsp.lockstep import batched, lazy
+from sepkit.dsp.lockstep import batched
 from sepkit.dsp.ragged import stacked
 from sepkit.dsp.tensors import tiny
 from sepkit.pulses.detect.matched import Detector
@@ -42,7 +43,7 @@ class WaveformPart:
     variation: bool = True
     presence: float = 1.0
 
-    @lazy
+    @cached_property
     def templates(self) -> Templates:
         """The templates on the recording's own channels."""
         return replace(self.detector.templates, waves=self.restoration @ self.detector.templates.waves)
@@ -88,7 +89,7 @@ class PatternPart:
         return max(1, self.detector.lasts) * hop_at(self.templates.rate)
 
 
-Part = WaveformPart | PatternPart
+type Part = WaveformPart | PatternPart
 
 
 @dataclass(frozen=True)
@@ -111,7 +112,7 @@ class Source:
     def period(self) -> float:
         return max((part.period for part in self.parts), default=0.0)
 
-    @lazy
+    @cached_property
     def templates(self) -> Templates | None:
         """All kinds, as heard on the recording's channels; numbered where one name has several."""
         if not self.parts:

@@ -87,7 +87,7 @@ class Spectrogram:
     rate: int
 
     @staticmethod
-    def of(audio: Tensor, rate: int, whitener: Tensor | None = None) -> "Spectrogram":
+    def of(audio: Tensor, rate: int, whitener: Tensor | None = None) -> Spectrogram:
         """From (n_channels, length) audio of about unit level."""
         return _spectrograms(audio, whitener, rate=rate)
 

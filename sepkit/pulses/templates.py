@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from sepkit.dsp.framing import delay, fade, fast_size
-from sepkit.dsp.lockstep import batched, lazy
+from sepkit.dsp.lockstep import batched
 from sepkit.dsp.ragged import Signals, each, length_class, stacked
 from sepkit.dsp.tensors import indices, threaded_rows, tiny
 from sepkit.pulses.fits import Fits
@@ -44,7 +44,7 @@ class Templates:
         """What the templates in one `Bank` have in common."""
         return self.waves.device, self.rate, self.waves.shape[:2]
 
-    @lazy
+    @cached_property
     def _energy_so_far(self) -> np.ndarray:
         return _energies_so_far(self.waves)
 
@@ -52,16 +52,16 @@ class Templates:
         """Samples after the onset within which every kind has spent this share of its energy."""
         return max(1, int(self._energy_so_far.searchsorted(share)) + 1 - self.lead)
 
-    def sized(self, length: int) -> "Templates":
+    def sized(self, length: int) -> Templates:
         more = length - self.length
         return replace(self, waves=functional.pad(self.waves, (0, more))) if more else self
 
-    def head(self, seconds: float) -> "Templates":
+    def head(self, seconds: float) -> Templates:
         """Faded out by this long after the onset."""
         size = min(self.length, self.lead + round(seconds * self.rate))
         return replace(self, waves=self.waves[..., :size] * fade(2 * size, size // 3, self.waves)[size:])
 
-    def trimmed(self, share: float = 1e-6) -> "Templates":
+    def trimmed(self, share: float = 1e-6) -> Templates:
         """Without the tail that holds only this share of the energy."""
         return self.sized(min(self.length, self.lead + self.reach(1 - share) + self.lead // 2))
 

@@ -14,6 +14,8 @@ from tensorboard.compat.proto.summary_pb2 import HistogramProto, Summary
 from tensorboard.plugins.histogram.metadata import create_summary_metadata
 from torch import Tensor
 from torch.nn import functional
+lazy from matplotlib.figure import Figure
+lazy from torch.utils.tensorboard.summary import histogram, text
 
 from sepkit.methods.protocol import Notes
 from sepkit.reporting.event_file import EventFile
@@ -46,7 +48,7 @@ def atom_sheet(atoms: Tensor) -> Image.Image:
     return sheet
 
 
-Chart = tuple[int, Summary]
+type Chart = tuple[int, Summary]
 """A step, and what is shown at it."""
 
 
@@ -95,8 +97,6 @@ def _sound(tag: str, samples: Tensor, rate: int) -> Summary:
 def score_charts(scores: Mapping[str, Any] | None) -> Iterator[Chart]:
     """The SNR after each stage, and which stage each step is."""
     for step, (stage, stems) in enumerate(scores["snr_db_by_stage"].items() if scores else []):
-        from torch.utils.tensorboard.summary import text  # slow to import, and most runs have no scores
-
         yield from ((step, _scalar(f"snr_db/{stem}", value)) for stem, value in stems.items())
         yield step, text("stage", stage)
 
@@ -141,8 +141,6 @@ class Board:
         self.add(_scalar(tag, value), step)
 
     def histogram(self, tag: str, values: Tensor, step: int = 0) -> None:
-        from torch.utils.tensorboard.summary import histogram  # slow to import, and only training needs it
-
         if len(values := values[values.isfinite()]):
             self.add(histogram(tag, values.cpu(), HISTOGRAM_BINS), step)
 
@@ -161,8 +159,6 @@ class Board:
 
 
 def pruning_curve(sizes: list[int], errors: list[float], chosen: int) -> Image.Image:
-    from matplotlib.figure import Figure  # slow to import, and only training plots
-
     figure = Figure(figsize=(6, 3.5), layout="tight")
     axes = figure.subplots()
     axes.plot(sizes, errors, ".-")

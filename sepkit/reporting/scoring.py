@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from threadpoolctl import threadpool_limits
 from torch import Tensor
+lazy from fast_bss_eval import bss_eval_sources
 
 from sepkit.dsp.metrics import Tally, best_pairs
 from sepkit.dsp.recording import Recording
@@ -133,8 +134,6 @@ class Scorer:
 
     def _bss_eval(self, pairs: list[tuple[int, int]]) -> list[dict[str, float]]:
         """SDR, SIR and SAR of the first seconds (Vincent et al. 2006). They are undefined for silent stems."""
-        from fast_bss_eval import bss_eval_sources  # slow to import, and seldom needed
-
         audio = torch.cat(self.excerpts, -1).double()
         width = max(1, len(self.channels))
         truths, estimates = audio[[j for j, _ in pairs]], audio[[width * len(self.truths) + k for _, k in pairs]]

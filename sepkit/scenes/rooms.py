@@ -29,7 +29,7 @@ class Room:
     echo_s: float
 
     @classmethod
-    def drawn(cls, echo_s: float, seed: int = 0) -> "Room":
+    def drawn(cls, echo_s: float, seed: int = 0) -> Room:
         shares = torch.rand(3, generator=generator(seed), device="cpu", dtype=torch.float32).tolist()
         x, y, z = (low + share * (high - low) for low, high, share in zip(SMALLEST_M, LARGEST_M, shares, strict=True))
         return cls((x, y, z), echo_s)

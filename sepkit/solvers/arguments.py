@@ -3,15 +3,12 @@
 import math
 from collections.abc import Callable
 from functools import wraps
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import torch
 
 from sepkit.dsp.tensors import real_tensor
 from sepkit.errors import require
-
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
 
 
 def _number(value: Any, name: str) -> float:
@@ -36,7 +33,7 @@ def count(value: Any, name: str) -> int:
     return int(number)
 
 
-def without_autocast(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def without_autocast[**Arguments, Result](function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Run with autocast off, since products in half precision are coarser than any useful tolerance."""
 
     @wraps(function)

@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 
 from sepkit.solvers.arguments import without_autocast
 
-Pullback = Callable[..., Sequence[Tensor | None]]
+type Pullback = Callable[..., Sequence[Tensor | None]]
 """From the answer's gradient and the inputs, each input's gradient. Constants at the end may be left out."""
 
 

@@ -41,7 +41,7 @@ class Layout:
     scales: tuple[Tensor, Tensor] | None = None
 
     @classmethod
-    def of(cls, frames: Tensor, atoms: Tensor, *, each_frame: bool = True, each_atom: bool = True) -> "Layout":
+    def of(cls, frames: Tensor, atoms: Tensor, *, each_frame: bool = True, each_atom: bool = True) -> Layout:
         """Without `each_frame` or `each_atom`, a group's frames or atoms keep their relative scales."""
         frames = floating(frames, "frames")
         atoms = real_tensor(atoms, "atoms").to(frames.device)
@@ -62,7 +62,7 @@ class Layout:
         frames, atoms, peaks = (x.to(frames) for x in (frames / frame_scale, atoms / atom_scale, peaks / frame_scale))
         return cls(frames, atoms, shape, peaks, (frame_scale, atom_scale.mT))
 
-    def detached(self) -> "Layout":
+    def detached(self) -> Layout:
         return replace(self, frames=self.frames.detach(), atoms=self.atoms.detach())
 
     def fold(self, given: Tensor | float, name: str) -> Tensor:

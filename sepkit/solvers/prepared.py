@@ -2,11 +2,9 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import Tensor
-
-Form = TypeVar("Form")
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,10 +18,10 @@ class Prepared:
     _forms: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
-    def of(cls, atoms: "Tensor | Prepared") -> "Prepared":
+    def of(cls, atoms: Tensor | Prepared) -> Prepared:
         return atoms if isinstance(atoms, Prepared) else cls(atoms)
 
-    def form(self, build: Callable[..., Form], folded: Tensor, *options: Hashable) -> Form:
+    def form[Form](self, build: Callable[..., Form], folded: Tensor, *options: Hashable) -> Form:
         """`build(folded, *options)`, worked out once. `folded` is the atoms as a `Layout` holds them."""
         key = build, folded.shape, folded.dtype, folded.device, options
         if key not in self._forms:

@@ -8,10 +8,10 @@ from torch import Tensor
 from sepkit.dsp.tensors import chunk_rows
 from sepkit.solvers.result import SparseCode
 
-State = dict[str, Tensor]
+type State = dict[str, Tensor]
 """Per-frame tensors, each (n_groups, n_frames, ...). `age` counts a frame's steps, this round's included."""
 
-Advance = Callable[[State, int], tuple[Tensor, Tensor]]
+type Advance = Callable[[State, int], tuple[Tensor, Tensor]]
 """Take a number of steps, updating the state; return each frame's answer and whether it is final."""
 
 LEAST_POOL = 256
@@ -63,7 +63,7 @@ def run_rounds(
     stride = min(stride, max_iter)
     capacity = max(1, (capacity or max(LEAST_POOL, chunk_rows(answers.shape[-1], answers))) // max(len(answers), 1))
     converged, iterations = ~pending, torch.zeros_like(pending, dtype=torch.long)
-    queue, state, size = front(pending), State(), 0
+    queue, state, size = front(pending), dict[str, Tensor](), 0
     with torch.inference_mode():  # which takes a third off the cost of calling an operation
         while size or queue.numel():
             room = capacity - size

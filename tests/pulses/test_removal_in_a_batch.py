@@ -34,7 +34,7 @@ def as_alone(function, items, least_db=40):
         expected = [function(item) for item in items]
     with Launches() as together:
         found = in_lockstep(function, items)
-    assert min(map(snr, expected, found)) > least_db
+    assert min(map(snr, expected, found, strict=True)) > least_db
     assert together.counts["launches"] < 2 * alone.counts["launches"] / len(items)
     return found
 

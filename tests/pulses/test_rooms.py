@@ -27,7 +27,7 @@ def test_every_channel_has_its_own_echo():
     dry = stun(seconds=4, level_db=0)
     known = torch.stack([scenes.with_a_room(dry, 0.3, seed=seed).known for seed in (0, 1)])
     found = sepkit.separate(known + dry.background, RATE, known=dry.examples).stems["known"]
-    assert min(map(snr, known, found)) > 20
+    assert min(map(snr, known, found, strict=True)) > 20
 
 
 def test_echoes_cross_the_edges_of_blocks():

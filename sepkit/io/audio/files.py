@@ -16,6 +16,7 @@ from sepkit.io.audio import plain
 from sepkit.io.audio.chunks import find_samples
 from sepkit.io.audio.parts import wav_follows
 from sepkit.io.audio.timeline import Gap, describe
+lazy from sepkit.io.audio.decoding import decode, has_audio_stream
 
 SUFFIXES = {
     f".{suffix}"
@@ -59,8 +60,6 @@ def holds_audio(path: Path) -> bool:
                 return False
             if re.match(rb"(RIFF|RIFX|RF64|BW64).{4}WAVE|FORM.{4}AIF[FC]|riff.{20}wave", head, re.DOTALL):
                 return True
-            from sepkit.io.audio.decoding import has_audio_stream  # loads PyAV, which is slow
-
             return has_audio_stream(file, path.stat().st_size)
     except OSError:
         return False
@@ -103,6 +102,4 @@ def _open_samples(stack: ExitStack, path: Path, track: int) -> plain.Samples:
             return plain.read_in_place(stack, file, sound, extent)
         if stop is None and (samples := plain.read_through(stack, sound)):
             return plain.with_header_checked(samples, extent)
-    from sepkit.io.audio.decoding import decode  # loads PyAV, which is slow, and most files do not need it
-
     return plain.with_header_checked(decode(stack, file, size, path.suffix, track, samples_stop=stop), extent)

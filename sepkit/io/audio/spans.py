@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import Any, BinaryIO
 
-Span = tuple[int, int]
+type Span = tuple[int, int]
 SEARCH_BYTES = 2**20
 LONGEST_MATCH_BYTES = 64
 

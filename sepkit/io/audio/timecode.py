@@ -6,8 +6,11 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any, BinaryIO
 
+lazy import av
+
 from sepkit.io.audio.chunks import chunks_of, find_samples
 from sepkit.io.audio.spans import Spans, peek
+lazy from sepkit.io.audio.decoding import open_by_content
 
 BEXT_SIZE, TIME_REFERENCE, VERSION = 602, slice(338, 346), 346
 """The bytes of the chunk's fixed part, those of its count of samples since midnight, and where its version starts."""
@@ -40,10 +43,6 @@ def timecode_s(code: str, frame_rate: Fraction) -> Fraction | None:
 
 
 def _from_tags(file: BinaryIO, size: int, suffix: str, rate: int) -> bytes | None:
-    import av  # slow to load, and not needed for a WAV
-
-    from sepkit.io.audio.decoding import open_by_content
-
     count = None
     with suppress(av.FFmpegError, ValueError), open_by_content(Spans(file, [(0, size)]), suffix) as container:
         tags = {key.lower(): x for own in (*container.streams, container) for key, x in own.metadata.items()}

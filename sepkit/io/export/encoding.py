@@ -100,7 +100,7 @@ class _Encoder:
     late: bool = False
 
     @classmethod
-    def of(cls, how: Encoding, output: OutputContainer, original: Original, rate: int, first: int) -> "_Encoder":
+    def of(cls, how: Encoding, output: OutputContainer, original: Original, rate: int, first: int) -> _Encoder:
         stream = output.add_stream(ENCODERS.get(how.codec, how.codec), rate, layout=how.layout)
         assert isinstance(stream, av.AudioStream)
         context = stream.codec_context

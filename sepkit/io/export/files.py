@@ -6,6 +6,7 @@ from pathlib import Path
 from sepkit.io.audio.timeline import Gap
 from sepkit.io.export.in_place import export_in_place
 from sepkit.io.export.track import Track
+lazy from sepkit.io.export.remuxing import remux
 
 
 def export(
@@ -22,7 +23,5 @@ def export(
     folder.mkdir(exist_ok=True)
     target, warnings = folder / source.name, list[str]()
     if not export_in_place(source, target, track):
-        from sepkit.io.export.remuxing import remux  # loads PyAV, which is slow
-
         target, warnings = remux(source, target, track, number, gaps)
     return target, [f"export: {warning}" for warning in warnings + track.warnings]

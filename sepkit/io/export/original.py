@@ -71,7 +71,7 @@ class Original:
     first: int
 
     @classmethod
-    def of(cls, path: Path, number: int, gaps: Sequence[Gap], rate: int, seconds: float) -> "Original":
+    def of(cls, path: Path, number: int, gaps: Sequence[Gap], rate: int, seconds: float) -> Original:
         with opened(path) as container, path.open("rb") as file:
             stream, (muxer, options) = container.streams.audio[number], _muxer(container, file.read(HEAD_BYTES))
             context, first_s, n_bytes = stream.codec_context, None, 0

@@ -15,7 +15,7 @@ from sepkit.methods.protocol import Blocks, Given, Notes, Parts
 from sepkit.methods.two_parts import denoised
 from sepkit.solvers.lowrank import low_rank_plus_sparse, truncated_svd
 
-Split = Callable[[Tensor], tuple[Tensor, Tensor, list[float], bool]]
+type Split = Callable[[Tensor], tuple[Tensor, Tensor, list[float], bool]]
 """From frames: the source's part, the model's background, the objective against iteration, and whether it converged."""
 
 
@@ -31,7 +31,7 @@ class FittedSplit:
     notes: Notes
 
     @classmethod
-    def of(cls, cutter: FrameCutter, split: Split, **atoms: Tensor) -> "FittedSplit":
+    def of(cls, cutter: FrameCutter, split: Split, **atoms: Tensor) -> FittedSplit:
         return cls(cutter, split, cutter.blocks, replace(cutter.notes, atoms=atoms))
 
     def apply(self, audio: Tensor) -> Parts:

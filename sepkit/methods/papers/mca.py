@@ -88,7 +88,7 @@ class McaDct(FrameSettings):
     def basis(self, size: int, like: Tensor) -> Tensor:
         return fixed.dct(size, like)
 
-    def fit(self, recording: Recording, given: Given) -> "FittedMca":
+    def fit(self, recording: Recording, given: Given) -> FittedMca:
         cutter = cutter_with_atoms(self, recording, given)
         basis = per_channel(self.basis(cutter.size, recording.read(0, 1)), cutter)
         notes = replace(cutter.notes, atoms={"known": cutter.atoms})

@@ -54,7 +54,7 @@ class FrameSettings:
         limits = {"frame_s": 10, "n_shifts": 1024, "first_shift": LARGEST_FRAME, "n_atoms": 8192}
         require_settings(self, "method.", may_be_zero=may_be_zero, **limits)
 
-    def cutter(self, recording: Recording, given: Given) -> "FrameCutter":
+    def cutter(self, recording: Recording, given: Given) -> FrameCutter:
         rate, size = recording.rate, max(8, round(self.frame_s * recording.rate))
         limit = f"method.frame_s gives over {LARGEST_FRAME} samples in all channels together, which is the limit"
         require(size * recording.n_channels <= LARGEST_FRAME, limit)

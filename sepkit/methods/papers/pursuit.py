@@ -49,7 +49,7 @@ class BasisPursuit:
         require_settings(self, "method.", may_be_zero=("noise", "feedback"))
         require(self.overlap in (2, 4, 8), f"method.overlap is {self.overlap}, but must be 2, 4 or 8")
 
-    def fit(self, recording: Recording, given: Given) -> "FittedPursuit":
+    def fit(self, recording: Recording, given: Given) -> FittedPursuit:
         mixture = MixtureSources.of(
             recording, Sample.of(recording), given, Choice(INSTANTANEOUS, "basis_pursuit has no other model")
         )

@@ -57,7 +57,7 @@ class Sbmca(FrameSettings):
             return Prepared(cutter.atoms)
         return mca.joined(cutter.atoms, mca.per_channel(fixed.dct(cutter.size, cutter.atoms), cutter))
 
-    def fit(self, recording: Recording, given: Given) -> "FittedSbmca":
+    def fit(self, recording: Recording, given: Given) -> FittedSbmca:
         cutter = mca.cutter_with_atoms(self, recording, given)
         sample = recording.sample(self.block_s, lambda audio: len(cutter.cut(audio).frames), pieces=2)
         fitted = FittedSbmca(self, cutter, given, self._start_atoms(cutter), None, cutter.blocks, cutter.notes)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,8 +20,6 @@ LOADING = 1e-4
 FAINTEST = 1e-12
 """The power, in audio of about unit level, below which a cell has no direction."""
 
-Value = TypeVar("Value")
-
 
 @dataclass(frozen=True)
 class Memory:
@@ -30,7 +28,7 @@ class Memory:
     learning: bool = True
     kept: dict[Hashable, Any] = field(default_factory=dict)
 
-    def fixed(self, key: Hashable, measure: Callable[[], Value]) -> Value:
+    def fixed[Value](self, key: Hashable, measure: Callable[[], Value]) -> Value:
         """A value that is measured on the sample, and then stays."""
         if self.learning:
             self.kept[key] = measure()
@@ -78,7 +76,7 @@ class Cells:
     length: int
 
     @classmethod
-    def of(cls, audio: Tensor, frames: Frames, memory: Memory, key: str, band: slice = slice(None)) -> "Cells":
+    def of(cls, audio: Tensor, frames: Frames, memory: Memory, key: str, band: slice = slice(None)) -> Cells:
         """From (n_channels, length) audio. Every block is whitened as the sample was."""
         spectra = frames.stft(audio)[..., band].permute(2, 0, 1).contiguous()
 

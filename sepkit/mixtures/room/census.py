@@ -69,7 +69,7 @@ class Onsets:
     bin_hz: float
 
     @classmethod
-    def of(cls, audio: Tensor, rate: int, memory: Memory) -> "Onsets":
+    def of(cls, audio: Tensor, rate: int, memory: Memory) -> Onsets:
         frames = Frames.lasting(FRAME_S, rate, 2)
         cells = Cells.of(audio, frames, memory, "onsets", band_of(frames, rate))
         hertz = (ramp(len(cells.spectra), audio)[:, None, None] + cells.band.start) * (rate / frames.size)

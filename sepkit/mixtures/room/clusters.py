@@ -25,7 +25,7 @@ LEVEL_SAY = 8.0
 N_BANDS = 16
 """Bands with an activity of their own: a vowel and a hiss can come from different talkers at once."""
 
-Prior = Callable[[Tensor], Tensor]
+type Prior = Callable[[Tensor], Tensor]
 """From (n_bins, n_sources, n_frames) shares, the next round's priors, which broadcast against them."""
 
 
@@ -44,14 +44,14 @@ class Clusters:
     covariances: Tensor
 
     @classmethod
-    def starting(cls, cells: Cells, activity: Tensor) -> "Clusters":
+    def starting(cls, cells: Cells, activity: Tensor) -> Clusters:
         """From (n_sources, n_frames) shares that hold for all frequencies."""
         shares = activity.expand(len(cells.spectra), -1, -1)
         return cls(shares, torch.ones_like(shares), shares.new_zeros(*shares.shape[:2], cells.n_channels**2))
 
     def refined(
         self, cells: Cells, prior: Prior, rounds: int, memory: Memory, key: str, weights: Tensor | None = None
-    ) -> "Clusters":
+    ) -> Clusters:
         """Rounds of EM. `weights`, (n_bins, 1, n_frames), say how much each cell counts."""
         shares, distances, covariances = self.shares, self.distances, self.covariances
         for _ in range(rounds):
@@ -64,7 +64,7 @@ class Clusters:
             shares = logs.add_(prior(shares).add(LEAST_PRIOR).log_()).softmax(1).clamp_(min=1e-12)
         return Clusters(shares, distances, covariances)
 
-    def without(self, dropped: int, heir: int | None = None) -> "Clusters":
+    def without(self, dropped: int, heir: int | None = None) -> Clusters:
         """With one source fewer. Its cells go to `heir`, or else to whichever source is next likeliest."""
         shares, kept = self.shares.clone(), [k for k in range(self.shares.shape[1]) if k != dropped]
         if heir is not None:
@@ -77,7 +77,7 @@ class Clusters:
         """(n_bins, n_sources, n_frames) factors on the covariances, as the full-rank model has them."""
         return self.shares * self.distances * (cells.power / cells.n_channels)
 
-    def aligned(self, cells: Cells, weights: Tensor | float = 1.0) -> "Clusters":
+    def aligned(self, cells: Cells, weights: Tensor | float = 1.0) -> Clusters:
         """Renumber each frequency's sources to match all frequencies, then its neighbours (Sawada et al. 2011).
 
         They match by when they sound, and by which microphones hear them best. In a small array the latter is

@@ -38,7 +38,7 @@ class Echo:
     dry: Tensor
 
     @classmethod
-    def of(cls, audio: Tensor, rate: int, memory: Memory) -> "Echo":
+    def of(cls, audio: Tensor, rate: int, memory: Memory) -> Echo:
         """Minimise Σ |present − filter · past|² / variance, with the variance from the previous round's result."""
         cells = Cells.of(audio, Frames.lasting(FRAME_S, rate), memory, "echo")
         _, size, n_frames = cells.spectra.shape

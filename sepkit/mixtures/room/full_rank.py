@@ -31,7 +31,7 @@ class FullRank:
     covariances: Tensor
 
     @classmethod
-    def of(cls, cells: Cells, images: Tensor, memory: Memory, key: str) -> "FullRank":
+    def of(cls, cells: Cells, images: Tensor, memory: Memory, key: str) -> FullRank:
         """From (n_sources, n_channels, length) estimates. A covariance comes from the cells where its source leads."""
         spectra = cells.analysed(images)
         weighted = spectra * (power(spectra).mean(2, keepdim=True) + 0.1 * cells.power[:, None]).rsqrt_()
@@ -47,7 +47,7 @@ class FullRank:
         rows = chunk_rows(8 * variances.shape[-1], variances)
         return list(zip(*(x.split(rows) for x in (variances, self.covariances, self.cells.spectra)), strict=True))
 
-    def updated(self, *, bold: bool) -> "FullRank":
+    def updated(self, *, bold: bool) -> FullRank:
         """One multiplicative step in the variances, and one in the covariances.
 
         The latter is EM's. If `bold`, it is the first-order form of the far longer step of Sawada et al. (2013).
@@ -74,7 +74,7 @@ class FullRank:
             covariances = covariances + covariances @ change @ covariances
         return FullRank(self.cells, torch.cat(variances), normalised(hermitian.packed(covariances)))
 
-    def smoothly(self, rounds: int) -> "FullRank":
+    def smoothly(self, rounds: int) -> FullRank:
         """Update, with variances that are averaged over neighbouring frames."""
         model = self
         for _ in range(rounds):
@@ -82,7 +82,7 @@ class FullRank:
             model = FullRank(self.cells, model.variances.lerp(blur(model.variances), 0.5), model.covariances)
         return model
 
-    def patterned(self, rounds: int, seconds: float, seed: int) -> "FullRank":
+    def patterned(self, rounds: int, seconds: float, seed: int) -> FullRank:
         """Update, with variances drawn halfway to a non-negative factorisation, which ties the frequencies together."""
         n_bins, n_sources, n_frames = self.variances.shape
         count, stream, model = max(FEWEST_PATTERNS, round(PATTERNS_PER_S * seconds)), generator(seed), self

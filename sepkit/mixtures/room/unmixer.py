@@ -39,7 +39,7 @@ class Block:
     high: Tensor
 
     @classmethod
-    def of(cls, audio: Tensor, rate: int, memory: Memory) -> "Block":
+    def of(cls, audio: Tensor, rate: int, memory: Memory) -> Block:
         factor, length = max(1, round(rate / LOW_RATE)), audio.shape[-1]
         low = _lowered(audio, factor)
         echo = Echo.of(low, rate // factor, memory)

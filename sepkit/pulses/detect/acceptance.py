@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -24,9 +23,7 @@ from sepkit.pulses.detect.scan import compare
 from sepkit.pulses.fits import Fits
 from sepkit.pulses.rhythm import rhythm_odds, rhythms
 from sepkit.pulses.templates import Bank
-
-if TYPE_CHECKING:
-    from sepkit.pulses.detect.matched import Detector
+lazy from sepkit.pulses.detect.matched import Detector
 
 CLEAR = 50.0
 """Evidence that speech, music and ambience almost never give to a template that is not in them."""
@@ -60,7 +57,7 @@ def strongest(pulses: Fits, score: Tensor, radius: float | Tensor, unlike: Tenso
 class Acceptance:
     """The detectors of recordings whose templates have one key, at work on their packed and sorted pulses."""
 
-    detectors: Sequence["Detector"]
+    detectors: Sequence[Detector]
 
     @cached_property
     def bank(self) -> Bank:
@@ -97,7 +94,7 @@ class Acceptance:
     def gain_odds(self, gain: Tensor, variance: Tensor, owner: Tensor, kind: Tensor) -> Tensor:
         return gain_odds(gain, variance, self.usual[owner, kind], self.spread[owner])
 
-    def learned_from(self, pulses: Fits, lengths: Sequence[int]) -> list["Detector"]:
+    def learned_from(self, pulses: Fits, lengths: Sequence[int]) -> list[Detector]:
         pulses = without_reflections(pulses, self.rate)
         strays = (pulses.time - expected_times(pulses)).abs()
         usual, astray = pulses.rows.median(torch.stack([pulses.evidence.double(), strays]))

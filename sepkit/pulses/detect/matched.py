@@ -67,7 +67,7 @@ class Detector:
     def refined(self, audio: Tensor, missing: Tensor | None, pulses: Fits) -> Fits:
         return _fitted(self, audio, missing, pulses, by=Matching.refined)
 
-    def learned_from(self, pulses: Fits, length: int) -> "Detector":
+    def learned_from(self, pulses: Fits, length: int) -> Detector:
         return _learned(self, pulses, length)
 
 
@@ -96,7 +96,7 @@ class Matching(Acceptance):
     fine: bool = False
 
     @classmethod
-    def of(cls, detectors: list[Detector], audio: list[Tensor], missing: list[Tensor | None]) -> "Matching":
+    def of(cls, detectors: list[Detector], audio: list[Tensor], missing: list[Tensor | None]) -> Matching:
         masks = [x for x in missing if x is not None]
         return cls(detectors, Signals.of(audio), Signals.of(masks) if masks else None)
 

@@ -40,7 +40,7 @@ class Scores:
     per_second: float
 
     @classmethod
-    def of(cls, own: Tensor, others: Tensor, seconds: Sequence[float]) -> "list[Scores]":
+    def of(cls, own: Tensor, others: Tensor, seconds: Sequence[float]) -> list[Scores]:
         """From rows of scores, one for each recording, which are padded with NaN."""
         usual = own.nanmedian(1, keepdim=True).values.nan_to_num(LEAST_SCORE)
         deviation = (own - usual).abs().nanmean(1, keepdim=True).nan_to_num(0)
@@ -53,7 +53,7 @@ class Scores:
         return [cls._of(duration, *row) for duration, row in zip(seconds, table, strict=True)]
 
     @classmethod
-    def _of(cls, seconds: float, *measures: float) -> "Scores":
+    def _of(cls, seconds: float, *measures: float) -> Scores:
         count, n_others, usual, deviation, chance, high, *highest = measures
         spread = math.sqrt((count * (1.25 * deviation) ** 2 + 3 * (0.2 * usual) ** 2) / (count + 3))
         # Other starts in the background match better than its bulk, so the highest few set the tail too.
@@ -178,7 +178,7 @@ class Peaks:
     @classmethod
     def of(
         cls, heard: Sequence[Spectrogram], detectors: Sequence[PatternDetector], given: Tensor, theirs: Tensor
-    ) -> "Peaks":
+    ) -> Peaks:
         """From (n_recordings, 2, n_kinds, n_frames) matches of the first guesses, and of the learned patterns."""
         scores = score_of(theirs).lerp(score_of(given), each([x.share for x in detectors], given)[:, None, None])
         score = scores.amax(1)

@@ -21,7 +21,7 @@ class Layout(NamedTuple):
     cell: int
 
     @classmethod
-    def of(cls, templates: Templates, fine: bool = False) -> "Layout":
+    def of(cls, templates: Templates, fine: bool = False) -> Layout:
         """A `fine` model is long enough to resolve a voice's harmonics.
 
         It tells kinds apart better, but costs more and can hide a fit that starts far off.
@@ -53,7 +53,7 @@ class Segments:
     owner: Tensor
     origin: Tensor
 
-    def __getitem__(self, rows: Tensor) -> "Segments":
+    def __getitem__(self, rows: Tensor) -> Segments:
         """The `rows` must not fall."""
         gaps = None
         if self.gaps and len(own := rows[rows >= len(self.audio) - len(self.gaps)]):

@@ -40,7 +40,7 @@ class ExamplePulses:
     pulses: Fits
     rhythm: Rhythm | None = None
 
-    def at(self, rate: int, device: torch.device) -> "ExamplePulses":
+    def at(self, rate: int, device: torch.device) -> ExamplePulses:
         """The same at another sample rate, on a device."""
         return _moved(self, rate=rate, device=device)
 

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from typing import TypeVar
 
 import numpy as np
 from torch import Tensor
@@ -35,8 +34,6 @@ CERTAIN = 2 * SURE
 """Log odds from which the waveforms of several named kinds need no second opinion from their patterns."""
 MOST_SHOWN = 16
 
-Chosen = TypeVar("Chosen", PatternPart, WaveformPart)
-
 
 def pattern_part(sample: Sample, detector: PatternDetector, pulses: Fits, names: tuple[str, ...]) -> PatternPart:
     """With each kind's best pulse for its template. The pulses' times are those of the detector's first guess."""
@@ -48,7 +45,7 @@ def pattern_part(sample: Sample, detector: PatternDetector, pulses: Fits, names:
     return PatternPart(detector, level, replace(blank, waves=waves))
 
 
-def _with_examples(part: Chosen, looks: Looks) -> Chosen:
+def _with_examples[Chosen: (PatternPart, WaveformPart)](part: Chosen, looks: Looks) -> Chosen:
     """With what removal can use of the examples."""
     given, names = (
         looks.search.templates,

@@ -1,13 +1,13 @@
 """The bounded audio that a source is learned from."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from sepkit.dsp.framing import fade
-from sepkit.dsp.lockstep import lazy
 from sepkit.dsp.recording import JOIN_S, Example, Recording
 from sepkit.pulses.examples.patterns import seeds_in
 from sepkit.pulses.learn import coherent
@@ -25,7 +25,7 @@ class Sample:
     _seeds: dict[Tensor, list[Seed]] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, recording: Recording, spans: list[tuple[int, int]]) -> "Sample":
+    def of(cls, recording: Recording, spans: list[tuple[int, int]]) -> Sample:
         pieces, starts, length = [], [], 0
         for start, stop in sorted(spans):
             pieces.append(recording.read(start, stop))
@@ -36,11 +36,11 @@ class Sample:
         faded = [(x - x.mean(-1, keepdim=True)) * fade(x.shape[-1], JOIN_S * recording.rate, x) for x in pieces]
         return cls(torch.cat(faded, -1), recording.rate, starts)
 
-    @lazy
+    @cached_property
     def normalised(self) -> tuple[Tensor, float]:
         return coherent.normalised(self.audio)
 
-    @lazy
+    @cached_property
     def heard(self) -> Spectrogram:
         return Spectrogram.of(self.normalised[0], self.rate)
 

@@ -1,13 +1,14 @@
 """Look through a recording for a sound, by its waveform and by its pattern."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from sepkit.dsp.lockstep import in_lockstep, lazy, shared
+from sepkit.dsp.lockstep import in_lockstep, shared
 from sepkit.dsp.recording import Example, Recording
 from sepkit.pulses.examples.reading import ExamplePulses, read
 from sepkit.pulses.learn import coherent
@@ -99,7 +100,7 @@ class Search:
         looks = tried(seeds[0], names)
         return sorted([weighed(*looks[0][1:]), *looks], key=lambda look: -look.presence.log_odds)
 
-    def through(self, recording: Recording) -> "Looks":
+    def through(self, recording: Recording) -> Looks:
         """Look at all of a short recording, or at the windows of a long one in which the sound is likeliest."""
         if recording.seconds <= 1.25 * SAMPLE_S:
             return Looks(self, Sample.of(recording, [(0, recording.length)]))
@@ -137,12 +138,12 @@ class Looks:
     sample: Sample
     tries: float = 1.0
 
-    @lazy
+    @cached_property
     def waveforms(self) -> list[WaveformLook]:
         looks = self.search.waveform_looks(self.sample)
         return [x._replace(presence=replace(x.presence, tries=self.tries)) for x in looks]
 
-    @lazy
+    @cached_property
     def patterns(self) -> list[PatternLook]:
         looks = self.search.pattern_looks(self.sample)
         return [x._replace(presence=replace(x.presence, tries=self.tries)) for x in looks]

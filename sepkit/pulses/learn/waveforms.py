@@ -2,12 +2,13 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from sepkit.dsp.framing import fast_size
-from sepkit.dsp.lockstep import batched, lazy, shared
+from sepkit.dsp.lockstep import batched, shared
 from sepkit.dsp.ragged import stacked
 from sepkit.dsp.tensors import power, ramp
 from sepkit.pulses.detect.acceptance import CLEAR, Acceptance, strongest
@@ -36,7 +37,7 @@ class Detection:
     pulses: Fits
     lead: float = 0.0
 
-    @lazy
+    @cached_property
     def by_kind(self) -> tuple[list[float], list[float]]:
         """How many pulses each kind has, and their evidence beyond `FAINT`."""
         return _by_kind(self.pulses, n_kinds=len(self.detector.templates.names))
@@ -45,7 +46,7 @@ class Detection:
     def worth(self) -> float:
         return sum(self.by_kind[1])
 
-    def with_templates(self, templates: Templates) -> "Detection":
+    def with_templates(self, templates: Templates) -> Detection:
         return Detection(replace(self.detector, templates=templates), self.pulses)
 
 
@@ -74,7 +75,7 @@ def initial_detection(detectors: list[Detector], audio: list[Tensor], missing: l
     bar = 0.2 * found.rows.mean(found.evidence.where(found.rows.rank(found.evidence) < 4, torch.nan))
     first = Acceptance(matching.learned_from(found[found.evidence > bar.clamp(max=CLEAR)[found.owner]], lengths))
     found = first.in_credible_bursts(first.accepted(found, matching.fitter.size))
-    return list(map(Detection, first.learned_from(found, lengths), found.apart()))
+    return list(map(Detection, first.learned_from(found, lengths), found.apart(), strict=True))
 
 
 @shared

@@ -149,7 +149,7 @@ class Exemplars:
     rate: int
 
     @classmethod
-    def of(cls, example: Tensor, rate: int) -> "Exemplars":
+    def of(cls, example: Tensor, rate: int) -> Exemplars:
         frames = Frames.lasting(0.032, rate)
         guess, truth = frames.stft(predicted(example, example[:0], rate)), frames.stft(example)
         trust = (blur((guess.conj() * truth).real.sum(0), 2) / blur(power(guess).sum(0) + tiny(example), 2)).clamp(

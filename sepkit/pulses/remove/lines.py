@@ -46,7 +46,7 @@ class Lines:
     rate: int
 
     @classmethod
-    def of(cls, audio: Tensor, rate: int, least_share: float = LINE_SHARE) -> "Lines | None":
+    def of(cls, audio: Tensor, rate: int, least_share: float = LINE_SHARE) -> Lines | None:
         """Those that last through three quarters of (n_channels, length) audio, if they are much of it."""
         frames = Frames.lasting(LINE_FRAME_S, rate)
         if audio.shape[-1] <= 5 * frames.hop:  # under three whole frames

@@ -11,7 +11,7 @@ from sepkit.dsp.lockstep import batched
 from sepkit.dsp.ragged import each
 from sepkit.pulses.fits import Fits
 
-Times = np.ndarray[Any, np.dtype[np.float64]]
+type Times = np.ndarray[Any, np.dtype[np.float64]]
 
 
 def same_device(pulses: Fits, *_: object) -> tuple[torch.device, torch.dtype]:

@@ -211,4 +211,4 @@ def _finished(
     moves = (arrivals + each([math.nan if x.lead is None else x.lead for x in rooms], pulses.time)).nan_to_num(0)
     lists = replace(pulses, time=pulses.time + moves[pulses.owner]).apart()
     errors, hops = (error * grid.frames.hop).split(grid.counts), [grid.frames.hop] * len(audios)
-    return list(map(Shared, lists, stretches.apart(sound), [x.residual for x in fits], errors, hops))
+    return list(map(Shared, lists, stretches.apart(sound), [x.residual for x in fits], errors, hops, strict=True))

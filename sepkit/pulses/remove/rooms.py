@@ -3,14 +3,14 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from sepkit.dsp.lockstep import batched, lazy
+from sepkit.dsp.lockstep import batched
 from sepkit.dsp.ragged import each
 from sepkit.dsp.stretches import Stretches, abreast, audio_key, joined
 from sepkit.dsp.tensors import add_at
@@ -69,7 +69,7 @@ class RoomFit:
     revise: bool
     varies: bool
 
-    @lazy
+    @cached_property
     def _lasts(self) -> int:
         return self.part.lasts
 

@@ -57,7 +57,7 @@ def _windows(audios: list[Tensor], rate: int) -> tuple[Tensor, Ragged]:
 @batched(audio_key)
 @bounded(lambda audio, _: 4 * len(audio))
 def _levels(
-    audios: list[Tensor], drones: list["Drone"], *, rate: int, bands: float, vouched: bool
+    audios: list[Tensor], drones: list[Drone], *, rate: int, bands: float, vouched: bool
 ) -> list[Tensor | None]:
     """(2, n) amplitude over the example's in each window, and whether it is there; None if it is nowhere."""
     (powers, rows), (stretches, audio) = _windows(audios, rate), Stretches.of(audios)
@@ -134,12 +134,12 @@ class Drone:
     vouched: bool
 
     @classmethod
-    def of(cls, example: Tensor, rate: int, *, vouched: bool) -> "Drone | None":
+    def of(cls, example: Tensor, rate: int, *, vouched: bool) -> Drone | None:
         return None if len(example) < SHORTEST_S * rate else cls._of(example, rate=rate, vouched=vouched)
 
     @staticmethod
     @shared
-    def _of(example: Tensor, *, rate: int, vouched: bool) -> "Drone | None":
+    def _of(example: Tensor, *, rate: int, vouched: bool) -> Drone | None:
         example, frames = example[: round(EXAMPLE_S * rate)] / example.std(), Frames.lasting(0.032, rate)
         spectra = frames.stft(example)
         heard = blur(blur(power(spectra)), 2, -2)
@@ -195,4 +195,4 @@ class Drone:
         return (audio - rest) * level * gate
 
 
-Steady = Lines | Drone
+type Steady = Lines | Drone

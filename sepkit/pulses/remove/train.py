@@ -40,7 +40,7 @@ class Basis:
     common: Tensor
 
     @classmethod
-    def of(cls, owner: Tensor, group: Tensor, burst: Tensor, like: Tensor) -> "Basis":
+    def of(cls, owner: Tensor, group: Tensor, burst: Tensor, like: Tensor) -> Basis:
         count, slots = len(owner), MOST_COSINES + 1
         _, group, in_group = (owner * 2**32 + group).unique(return_inverse=True, return_counts=True)
         _, run, in_run = (group * count + burst).unique(return_inverse=True, return_counts=True)
@@ -167,7 +167,7 @@ class Weights:
     precision: Tensor
 
     @classmethod
-    def of(cls, residual: Tensor, grid: Grid, doubt: Tensor | float, floor: Tensor) -> "Weights":
+    def of(cls, residual: Tensor, grid: Grid, doubt: Tensor | float, floor: Tensor) -> Weights:
         """`floor` is the least variance in each stretch.
 
         Frames that reach past its ends count as white noise. They hold the click of the cut, which in a quiet band

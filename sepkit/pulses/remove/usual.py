@@ -58,14 +58,14 @@ class _Background(NamedTuple):
     error: Tensor
 
     @classmethod
-    def of(cls, levels: Tensor, aligned: Aligned) -> "_Background":
+    def of(cls, levels: Tensor, aligned: Aligned) -> _Background:
         frames, rows, rests = aligned.resting()
         table = _thinned(frames, rows, MOST_RESTING)
         low, usual = _quantiles(levels[table], table[..., None] >= 0, (0.2, 0.5))
         error = rests * (MEMORY_S * aligned.rate / aligned.grid.frames.hop) / rows.sizes
         return cls(usual[:, None], (usual - low)[:, None], error[:, None, None].to(levels))
 
-    def under(self, owner: Tensor) -> "_Background":
+    def under(self, owner: Tensor) -> _Background:
         return _Background(*(x[owner] for x in self))
 
 
@@ -88,7 +88,7 @@ class _Sets:
     count: Tensor
 
     @classmethod
-    def of(cls, levels: Tensor, aligned: Aligned, gains: Tensor, number: Tensor, count: int) -> "_Sets":
+    def of(cls, levels: Tensor, aligned: Aligned, gains: Tensor, number: Tensor, count: int) -> _Sets:
         number, order = number.sort(stable=True)
         table = _thinned(order, Ragged(number, count), MOST_COMPARED)
         owned = (aligned.owned[table] & (table[..., None] >= 0))[..., None]

@@ -103,7 +103,7 @@ class _Scale:
     shown: Shown | None
 
     @classmethod
-    def of(cls, aligned: Aligned, audio: Tensor, shared: Tensor, examples: Tensor | None, sharp: Tensor) -> "_Scale":
+    def of(cls, aligned: Aligned, audio: Tensor, shared: Tensor, examples: Tensor | None, sharp: Tensor) -> _Scale:
         frames, rate, spectra = aligned.grid.frames, aligned.rate, aligned.grid.stft(audio)
         shown = None if examples is None else aligned.shown(examples)
         expected, floor, seen = usual_power(power(spectra), aligned, shown, power(aligned.grid.stft(shared)))

@@ -16,6 +16,9 @@ from torch.nn import functional
 from sepkit.dsp.products import inner
 from sepkit.solvers.l1.problem import Problem
 from sepkit.solvers.result import SparseCode
+lazy from sepkit.solvers.l1.kernel.compilation import compiled
+lazy from sepkit.solvers.l1.kernel.search import SOLVED, STUCK, Rules, code_frames
+lazy from sepkit.solvers.l1.kernel.support import WIDE, new_work
 
 LARGEST_DICTIONARY = 4096
 """Atoms. The Gram matrix of this many takes 64 MB."""
@@ -43,8 +46,6 @@ def active_set(problem: Problem, max_iter: int, foreseen: int = MOST_FORESEEN) -
 
     A frame is given up as soon as it is seen to need more than `foreseen` atoms.
     """
-    from sepkit.solvers.l1.kernel.search import SOLVED, STUCK
-
     codes, steps, ends = _run_kernel(problem, max_iter, foreseen)
     found = SparseCode(codes, ends == SOLVED, steps)
     if codes.dtype == torch.float64:
@@ -64,18 +65,12 @@ def carry_on(
 
 
 def _padded_grams(atoms: Tensor) -> Tensor:
-    from sepkit.solvers.l1.kernel.support import WIDE
-
     grams, spare = inner(atoms, atoms), -atoms.shape[1] % WIDE
     return (functional.pad(grams, (0, spare)) if spare else grams).contiguous()
 
 
 def _run_kernel(problem: Problem, max_iter: int, foreseen: int) -> tuple[Tensor, Tensor, Tensor]:
     """Each frame's codes, its steps and how it ended, on as many threads as torch uses."""
-    from sepkit.solvers.l1.kernel.compilation import compiled
-    from sepkit.solvers.l1.kernel.search import Rules, code_frames
-    from sepkit.solvers.l1.kernel.support import new_work
-
     frames, atoms = problem.layout.frames, problem.layout.atoms
     n_atoms, size = atoms.shape[1:]
     codes, grams = inner(frames, atoms).contiguous(), problem.form(_padded_grams)

@@ -31,7 +31,7 @@ class Gram:
     thin: bool
 
     @classmethod
-    def of(cls, atoms: Tensor) -> "Gram":
+    def of(cls, atoms: Tensor) -> Gram:
         n_atoms, size = atoms.shape[-2:]
         exact, eps = atoms.double(), torch.finfo(atoms.dtype).eps
         # With fewer than twice as many atoms as samples, most eigenvalues may be one and the same.

@@ -13,7 +13,7 @@ from sepkit.errors import require
 from sepkit.solvers.arguments import amount
 from sepkit.solvers.l1.gram import Gram
 from sepkit.solvers.layout import Layout
-from sepkit.solvers.prepared import Form, Prepared
+from sepkit.solvers.prepared import Prepared
 from sepkit.solvers.result import SparseCode
 from sepkit.solvers.rounds import Advance, State, front, run_rounds, take
 
@@ -25,10 +25,10 @@ RESOLUTION = 1e-11
 """The least objective, as a share of a frame's energy, in which float64 still tells good codes from bad."""
 
 
-Solver = Callable[["Problem"], SparseCode]
+type Solver = Callable[[Problem], SparseCode]
 """Gives folded codes at the layout's scale."""
 
-Prepare = Callable[[State, Tensor | None], State]
+type Prepare = Callable[[State, Tensor | None], State]
 """An iteration's own variables, from the problem's and any warm start."""
 
 
@@ -59,7 +59,7 @@ class Problem:
         initial: Tensor | None,
         nonnegative: bool,
         tol: float,
-    ) -> "Problem":
+    ) -> Problem:
         prepared = Prepared.of(atoms)
         layout, tol = Layout.of(frames, prepared.atoms), amount(tol, "tol")
         given, dtype = layout.fold(penalty, "penalty"), layout.frames.dtype
@@ -77,12 +77,12 @@ class Problem:
             initial = initial.expand(-1, -1, layout.atoms.shape[1])
         return cls(layout, prepared, penalty, initial, nonnegative, tol, inputs, fine, None if fine is None else light)
 
-    def in_float64(self) -> "Problem":
+    def in_float64(self) -> Problem:
         layout = replace(self.layout, frames=self.layout.frames.double(), atoms=self.layout.atoms.double())
         penalty = self.penalty.double() if self.fine_penalty is None else self.fine_penalty
         return replace(self, layout=layout, penalty=penalty, initial=_changed(self.initial, Tensor.double))
 
-    def _with_only(self, wanted: Tensor, pick: Callable[[Tensor], Tensor]) -> "Problem":
+    def _with_only(self, wanted: Tensor, pick: Callable[[Tensor], Tensor]) -> Problem:
         """The frames that `pick` takes. Those among them that are not wanted become silent, which costs no steps."""
         kept = pick(wanted[..., None])
         return replace(
@@ -94,7 +94,7 @@ class Problem:
             light=None,
         )
 
-    def form(self, build: Callable[[Tensor], Form]) -> Form:
+    def form[Form](self, build: Callable[[Tensor], Form]) -> Form:
         """`build(atoms)`, worked out once for prepared atoms."""
         atoms = self.inputs[1].detach()  # in the frames' own dtype, to which float64 atoms have been rounded
         return self.prepared.form(_in_dtype, atoms, build, self.layout.atoms.dtype)
@@ -197,7 +197,7 @@ class Problem:
         return lost & (objective < RESOLUTION * dot(frames, frames))[..., 0]
 
 
-def _in_dtype(atoms: Tensor, build: Callable[[Tensor], Form], dtype: torch.dtype) -> Form:
+def _in_dtype[Form](atoms: Tensor, build: Callable[[Tensor], Form], dtype: torch.dtype) -> Form:
     return build(atoms.to(dtype))
 
 

@@ -38,7 +38,7 @@ class Constraint:
     idle: Tensor
 
     @classmethod
-    def of(cls, atoms: Tensor, dtype: torch.dtype = torch.float64) -> "Constraint":
+    def of(cls, atoms: Tensor, dtype: torch.dtype = torch.float64) -> Constraint:
         rounding, exact = torch.finfo(atoms.dtype).eps, atoms.double()
         values, vectors = torch.linalg.eigh(exact.mT @ exact)
         values = values.clamp(min=0).sqrt()
