@@ -34,6 +34,12 @@ def test_beeps_in_silence_are_found_without_a_warning(period_s, lasts_s, device)
     assert snr(known, result.stems["known"]) > 20
 
 
+@pytest.mark.parametrize(("seed", "period_s"), [(8, 0.34), (12, 0.21), (36, 0.24)])
+def test_a_dense_alarm_under_speech_is_listed_beyond_the_talkers_pauses(seed, period_s):
+    scene = scenes.drawn_scene(voice(seconds=8), RATE, "tone", seed=seed, level_db=-3, period_s=period_s)
+    assert mistakes(scene.onsets_s, sepkit.separate(scene.mixture, RATE, known=scene.examples).events, within=0.03) <= 2
+
+
 def test_beeps_over_speech_need_no_example():
     onsets_s, speech = torch.arange(0.3, 5.5, 0.6), voice()
     result = sepkit.separate(3 * speech.std() * beeps(onsets_s, 6)[0] + speech, RATE)

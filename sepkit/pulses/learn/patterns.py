@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -172,20 +173,20 @@ def _at_best_level(
 def first_guesses(heard: Spectrogram, seed: Seed, sensitivity: float) -> list[Guess]:
     """Look for a seed's patterns. Too few pulses to show a rhythm are expected to keep the example's.
 
-    One guess starts from all that stands out. If that is much, another starts from only the best few, since the
-    background may have many sounds of its own that are nearly like the source. If it is little, another starts from
-    many peaks, since in an echo only a burst's first pulse stands out.
+    One guess starts from all that stands out. Unless that keeps a steady beat, another starts from only the best few,
+    since the background may have many sounds of its own that are nearly like the source. A third starts from many
+    peaks, since only some pulses may stand out: a burst's first in an echo, or those in a talker's pauses.
     """
     patterns, matches = _at_best_level(seed.patterns, heard.match(seed.patterns), seed.marks)
     lasts, rhythm = extent(patterns, BEFORE).strong - BEFORE, Rhythm.with_gaps(seed.gaps, patterns)
     blank = PatternDetector(patterns, heard.whitener, heard.floor, lasts, Scores(1, 1, 0, 1, 1), rhythm, sensitivity)
-    first = _settled(heard, blank, matches, matches, seed.marks, heard.count, 1)
-    few = len(first.pulses) < FEWEST
-    if not few and (len(first.pulses) <= FEWEST + 2 or first.detector.rhythm.steadiness >= 0.8):
+    settled = partial(_settled, heard, blank, matches, matches, seed.marks)
+    first = settled(heard.count, 1)
+    if len(first.pulses) >= FEWEST and first.detector.rhythm.steadiness >= 0.8:
         return [first]
-    most, least = (MOST_AVERAGED, MOST_AVERAGED) if few else (FEWEST + 1, 1)
-    second = _settled(heard, blank, matches, matches, seed.marks, most, least)
-    return [first] if few and not second.detector.rhythm.period else [first, second]
+    guesses = [first, settled(FEWEST + 1, 1)] if len(first.pulses) > FEWEST + 2 else [first]
+    many = settled(MOST_AVERAGED, MOST_AVERAGED)
+    return [*guesses, many] if many.detector.rhythm.period and len(many.pulses) > len(first.pulses) else guesses
 
 
 def cycle_of(heard: Spectrogram, frames: np.ndarray) -> int:
@@ -256,8 +257,9 @@ def _adapted(heard: Spectrogram, guess: Guess, marks: np.ndarray) -> Guess:
     learned = _or_first(shared(groups, size), detector.patterns, late)
     theirs, share = _by_the_other_half(heard.match(learned), guess.matches, late, halves)
     detector = replace(detector, lasts=strong - BEFORE, learned=learned, share=share, late=late)
-    most = heard.count if detector.rhythm.period else len(guess.frames) + 1
-    return _settled(heard, detector, guess.matches, theirs, marks, most, 1)
+    # Pulses that keep a beat stay one class, however much better the clear ones score than the masked.
+    most, least = (heard.count, int((~guess.marked).sum())) if detector.rhythm.period else (len(guess.frames) + 1, 1)
+    return _settled(heard, detector, guess.matches, theirs, marks, most, least)
 
 
 @batched(lambda learned, *_: (learned.device, learned.shape[:-1]))
