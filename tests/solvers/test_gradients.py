@@ -54,7 +54,8 @@ def assert_near(found, expected, share):
 @pytest.mark.parametrize("name", TWICE | ONCE)
 def test_the_gradient_is_the_finite_difference(name, device):
     given = inputs(device)
-    moves = [torch.randn_like(x) for x in given]
+    # The same on every device, since about a third of all directions take the exact programme to another vertex.
+    moves = [torch.randn_like(x, device="cpu").to(device) for x in given]
     found = sum((x * move).sum() for x, move in zip(slopes(ALL[name], given), moves, strict=True))
     with torch.no_grad():
         up, down = (
