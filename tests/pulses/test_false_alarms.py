@@ -2,7 +2,10 @@ import torch
 
 import sepkit
 from sepkit import scenes
+from sepkit.dsp.recording import Example, Recording
 from sepkit.dsp.resampling import resample
+from sepkit.pulses.detect.stage import detect_pulses
+from sepkit.pulses.learn.stage import learn_source
 from tests.helpers import RATE, mistakes, voice
 
 
@@ -19,3 +22,12 @@ def test_edits_are_not_taken_for_pulses_and_do_not_hide_a_few_true_ones():
     onsets_s = torch.tensor([0.4, 1.1, 2.9, 3.3]).double()
     scene = scenes.pulses_over(clean[0], RATE, known, onsets_s, torch.zeros(4).long(), level_db=-15)
     assert mistakes(onsets_s, sepkit.separate(scene.mixture, RATE, known=known).events) == 0
+
+
+def test_a_source_that_sounds_once_in_a_long_recording_is_expected_less_elsewhere():
+    scene = scenes.drawn_scene(voice(seconds=4), RATE, "burst", seed=5, level_db=10, count=12, period_s=0.25)
+    long = torch.cat([scene.mixture, 0.01 * scene.background.std() * torch.randn(68 * RATE)])
+    known = (Example("burst", scene.examples["burst"], RATE),)
+    brief, rare = (learn_source(Recording.of(x[None], RATE), known, sensitivity=1) for x in (scene.mixture, long))
+    assert rare.parts[0].detector.rhythm.stray_rate < brief.parts[0].detector.rhythm.stray_rate / 3
+    assert mistakes(scene.onsets_s, rare.events(detect_pulses(rare, long[None])), within=0.03) == 0

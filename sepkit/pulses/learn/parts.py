@@ -45,6 +45,12 @@ def pattern_part(sample: Sample, detector: PatternDetector, pulses: Fits, names:
     return PatternPart(detector, level, replace(blank, waves=waves))
 
 
+def _thinned(part: PatternPart, share: float) -> PatternPart:
+    """The sample is where the source sounds. In the whole recording, lone pulses and new bursts are that much rarer."""
+    rhythm = replace(part.detector.rhythm, stray_rate=share * part.detector.rhythm.stray_rate)
+    return replace(part, detector=replace(part.detector, rhythm=rhythm))
+
+
 def _with_examples[Chosen: (PatternPart, WaveformPart)](part: Chosen, looks: Looks) -> Chosen:
     """With what removal can use of the examples."""
     given, names = (
@@ -172,7 +178,8 @@ def learned_part(looks: Looks) -> tuple[Part | None, Presence]:
     pattern = pattern_part(sample, guess.detector, guess.pulses, names)
     short = len(set(names)) == 1 and pattern.lasts <= 2 * CLICK_S * sample.rate
     pulses = detect_part(pattern, sample.audio) if exact or short else guess.pulses
-    choices: list[tuple[float, Part, Presence]] = [(math.inf, _with_examples(pattern, looks), presence)]
+    anywhere = _thinned(pattern, looks.sounding)
+    choices: list[tuple[float, Part, Presence]] = [(math.inf, _with_examples(anywhere, looks), presence)]
     if exact:
         if (misfit := _misfit(exact, pattern, pulses, sample.audio)) < EXACT:
             return exact, by_waveform

@@ -108,7 +108,8 @@ class Search:
         best = sorted(odds, key=lambda span: -odds[span])[:wanted]
         # A sure window needs no doubtful ones beside it. Short of that, each likely one adds to the case.
         chosen = best[:1] + [x for x in best[1:] if odds[x] > (SURE / 3 if odds[best[0]] > SURE else 0)]
-        return Looks(self, Sample.of(recording, chosen), len(odds) / len(chosen))
+        sounding = max(1, sum(x > 0 for x in odds.values())) / len(odds)
+        return Looks(self, Sample.of(recording, chosen), len(odds) / len(chosen), sounding)
 
     def _windows(self, recording: Recording) -> dict[tuple[int, int], float]:
         """The log odds in each window, until a sample's worth are sure. Those read beyond that do not count."""
@@ -132,11 +133,13 @@ class Looks:
     """The guesses at one sound in one sample, best first. Each sort is made when it is first asked for.
 
     The more windows were tried for each that was kept, the better those look by chance: that is `tries`.
+    `sounding` is the share of those tried in which the sound is likely.
     """
 
     search: Search
     sample: Sample
     tries: float = 1.0
+    sounding: float = 1.0
 
     @cached_property
     def waveforms(self) -> list[WaveformLook]:
