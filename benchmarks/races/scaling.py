@@ -15,3 +15,8 @@ def rows(options):
         audios = (scene.mixture.repeat(n) for n in MINUTES)
         times = [timed(lambda: sepkit.separate(audio, rate, known=scene.examples), 2)[0] for audio in audios]
         yield f"{rate // 1000} kHz", *(f"{x:.2f}" for x in times)
+    # Where the source is absent or rare, every window is searched.
+    scene = scenes.stun_scene(speech(options, 2, 16_000, 60), 16_000)
+    for name, known in (("with examples", scene.examples), ("with none", None)):
+        times = [timed(lambda: sepkit.separate(scene.background.repeat(n), 16_000, known=known))[0] for n in MINUTES]
+        yield f"16 kHz, no source, {name}", *(f"{x:.2f}" for x in times)
