@@ -64,7 +64,7 @@ def start(options):
         duration(ours),
         "`import torch`",
         duration(floor),
-        f"{ours - floor:.1f} s more",
+        f"{abs(ours - floor):.1f} s {'more' if ours > floor else 'less'}",
         verdict,
         "",
     )
