@@ -147,6 +147,7 @@ def _place_logs(sweeping: bool) -> None:
 def launch(task: Callable[[DictConfig], float], name: str, keys: Any) -> None:
     """Run a Hydra task on this process's command line, and exit with one plain message if the user erred."""
     os.environ["HYDRA_FULL_ERROR"] = "1"  # which makes Hydra raise, where it would print a traceback
+    logging.raiseExceptions = False  # or each line after a pipe has closed, as `| head` does, prints a traceback
     gc.freeze()  # searching the loaded modules for garbage, again at exit, takes a third of a second
     machine.tune_process(machine.cores())
     try:
